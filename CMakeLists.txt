@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.24)
+project(mlfast LANGUAGES NONE)
+
+option(MLFAST_CUDA "Build the CUDA extension if nvcc is found" ON)
+
+if(MLFAST_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(NOT MLFAST_CUDA OR NOT CMAKE_CUDA_COMPILER)
+  message(STATUS "Installing mlfast without its CUDA extension, which needs nvcc on PATH")
+  return()
+endif()
+
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES all-major)
+endif()
+enable_language(CXX CUDA)
+
+set(PYBIND11_FINDPYTHON ON)
+find_package(pybind11 CONFIG REQUIRED)
+
+# No torch header is included, so one build serves every torch version.
+pybind11_add_module(_cuda NO_EXTRAS csrc/bindings.cpp csrc/build_info.cu)
+target_compile_features(_cuda PRIVATE cxx_std_17 cuda_std_17)
+install(TARGETS _cuda DESTINATION mlfast)

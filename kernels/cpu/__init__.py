@@ -1,0 +1,1 @@
+"""CPU kernels: Numba over explicit vectors, run on torch's thread pool."""

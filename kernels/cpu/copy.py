@@ -1,0 +1,94 @@
+"""Moves matrices between layouts. This is how kernels accept any strides and any size."""
+
+from typing import Any
+
+from numba.core import cgutils, types
+
+from mlfast.kernels.cpu.compiler.jit import jit, subroutine
+from mlfast.kernels.cpu.compiler.primitive import Lowering, primitive
+from mlfast.kernels.cpu.simd import VectorType, lanes, native_lanes, shuffle
+from mlfast.kernels.cpu.view import Layout, View, ViewType, vectors
+
+
+@primitive
+def _transpose_square(source: ViewType, _: ViewType) -> Lowering:
+    """Write the first `lanes` rows of a register each, transposed, to the second view's."""
+    size = native_lanes(source.scalar)
+
+    def emit(context: Any, builder: Any, *views: Any) -> None:
+        pointer = context.get_value_type(VectorType(source.scalar, size)).as_pointer()
+
+        def row_address(view: Layout, row: int) -> Any:
+            offset = builder.mul(cgutils.intp_t(row), view.strides[0])
+            return builder.bitcast(builder.gep(view.data, [offset]), pointer)
+
+        origin, destination = (Layout.unpack(builder, view) for view in views)
+        rows = [builder.load(row_address(origin, row), align=1) for row in range(size)]
+        # Swap the off-diagonal blocks of ever larger squares: 2 x 2, 4 x 4, ...
+        for block in (1 << level for level in range(size.bit_length() - 1)):
+            upper = [size + i - block if i & block else i for i in range(size)]
+            lower = [size + i if i & block else i + block for i in range(size)]
+            rows = [
+                shuffle(builder, rows[i & ~block], rows[i | block], lower if i & block else upper)
+                for i in range(size)
+            ]
+        for row, value in enumerate(rows):
+            builder.store(value, row_address(destination, row), align=1)
+
+    return types.none, emit
+
+
+@jit
+def _runs_down_columns(matrix: View) -> bool:
+    rows, columns = matrix.shape
+    return columns == 1 or (rows > 1 and matrix.strides[0] < matrix.strides[1])
+
+
+@jit
+def _last_fit(start: int, width: int, size: int) -> int:
+    """Move the last vector back to overlap the one before it, which is faster than masking."""
+    return start if start + width <= size else size - width
+
+
+@subroutine
+def copy(source: View, target: View) -> None:
+    """Copy the matrix `source` into the top left corner of `target`."""
+    if _runs_down_columns(target[: source.shape[0], : source.shape[1]]):
+        source, target = source.T, target.T
+    rows, columns = source.shape
+    width = lanes(source)
+    has_vector_rows = target.strides[1] == 1 and columns >= width
+    if has_vector_rows and source.strides[1] == 1:
+        for row in range(rows):
+            source_row, target_row = vectors(source[row]), vectors(target[row])
+            for index in range(len(source_row)):
+                target_row[index] = source_row[index]
+            last = columns - width
+            vectors(target[row, last:])[0] = vectors(source[row, last:])[0]
+    elif has_vector_rows and source.strides[0] == 1 and rows >= width:
+        for row_start in range(0, rows, width):
+            for column_start in range(0, columns, width):
+                row, column = (
+                    _last_fit(row_start, width, rows),
+                    _last_fit(column_start, width, columns),
+                )
+                _transpose_square(source[row:, column:].T, target[row:, column:])
+    else:
+        for row in range(rows):
+            for column in range(columns):
+                target[row, column] = source[row, column]
+
+
+@subroutine
+def clear(matrix: View) -> None:
+    """Fill a matrix with zeros."""
+    if matrix.shape[1] == 0:
+        return
+    if _runs_down_columns(matrix):
+        matrix = matrix.T
+    whole_vectors = matrix.shape[1] // lanes(matrix) if matrix.strides[1] == 1 else 0
+    for row in range(len(matrix)):
+        for index in range(whole_vectors):
+            vectors(matrix)[row, index] = 0
+        for column in range(whole_vectors * lanes(matrix), matrix.shape[1]):
+            matrix[row, column] = 0

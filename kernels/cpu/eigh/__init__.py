@@ -1,0 +1,1 @@
+"""The batched symmetric eigensolver: one matrix per vector lane."""

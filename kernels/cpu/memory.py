@@ -1,0 +1,44 @@
+"""Sizes and buffers, for the Python side of a kernel."""
+
+import ctypes
+import mmap
+
+from torch import Tensor
+
+from mlfast.kernels.cpu.compiler.jit import jit
+
+CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
+
+
+@jit
+def ceil_div(count: int, size: int) -> int:
+    """How many groups of `size` hold `count` items."""
+    return (count + size - 1) // size
+
+
+@jit
+def round_up(count: int, size: int) -> int:
+    """The smallest multiple of `size` that is at least `count`."""
+    return ceil_div(count, size) * size
+
+
+def with_huge_pages(fresh: Tensor) -> Tensor:
+    """Ask Linux to back a large new tensor with 2 MiB pages, as NumPy does for its arrays.
+
+    Faulting in 4 KiB pages can take longer than the kernel that fills them.
+    """
+    if fresh.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = round_up(fresh.data_ptr(), mmap.PAGESIZE)
+        length = ctypes.c_size_t(fresh.data_ptr() + fresh.nbytes - start)
+        ctypes.pythonapi.madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
+    return fresh
+
+
+def sum_partials(partials: Tensor) -> Tensor:
+    """Sum over the first axis, in place. Unlike `torch.sum`, the order of additions is fixed."""
+    count = len(partials)
+    while (half := count // 2) > 0:
+        partials[:half].add_(partials[count - half : count])
+        count -= half
+    return partials[0]

@@ -1,0 +1,86 @@
+"""The input that one layer sends to the other, skipping the units that are off.
+
+A layer's state is one bit per unit, in words of 64. The weights are cut into panels of 64 receiving
+units, so a chain's fields are one wide vector, to which each active unit adds one row.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.copy import copy
+from mlfast.kernels.cpu.matmul import pack_panels
+from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.simd import lowest_bit, to_bits
+from mlfast.kernels.cpu.threads import Scratch
+from mlfast.kernels.cpu.view import View, vectors
+from mlfast.kernels.gibbs_noise import GROUP
+
+# 64 x 64 weights (16 KiB in float32) stay in L1 while this many chains use them.
+_MOST_CHAINS = 64
+
+
+class Connections(NamedTuple):
+    """What a layer receives."""
+
+    weight: View  # (groups, senders, 64)
+    bias: View  # (groups * 64,)
+
+
+class State(NamedTuple):
+    """A layer's units in a block of chains."""
+
+    active: View  # (chains, groups) bits
+    values: View  # (chains, groups * 64), read only where units may lie between 0 and 1
+
+
+def connections(weight: Tensor, bias: Tensor) -> Connections:
+    """Pack `weight`, (senders, receivers). The units that fill up the last group are never on."""
+    padding = (0, round_up(len(bias), GROUP) - len(bias))
+    padded_bias = torch.nn.functional.pad(bias, padding, value=-torch.inf)
+    return Connections(pack_panels(weight[None], GROUP)[:, 0], padded_bias)
+
+
+def block_size(chains: int) -> int:
+    """How many chains one task takes. No result depends on it."""
+    return min(_MOST_CHAINS, ceil_div(chains, torch.get_num_threads()))
+
+
+def state_scratch(dtype: torch.dtype, chains: int, units: int) -> State:
+    """Room for the `State` of `units` units."""
+    groups = ceil_div(units, GROUP)
+    return State(Scratch(torch.int64, (chains, groups)), Scratch(dtype, (chains, groups * GROUP)))
+
+
+@jit
+def load_state(units: View, state: State, skip_zeros: bool) -> None:
+    """Fill `state` from a (chains, units) matrix."""
+    copy(units, state.values)
+    values = vectors(state.values, GROUP)
+    for group in range(values.shape[1]):
+        missing = (group + 1) * GROUP - units.shape[1]
+        present = (1 << (GROUP - missing)) - 1 if missing > 0 else -1
+        for chain in range(len(units)):
+            nonzero = to_bits(values[chain, group] != 0) if skip_zeros else -1
+            state.active[chain, group] = nonzero & present
+
+
+@jit
+def compute_fields(
+    senders: State, is_binary: bool, inputs: Connections, group: int, fields: View
+) -> None:
+    """`fields[chain] = bias + senders[chain] @ weight`, for one group of receiving units."""
+    for chain in range(len(fields)):
+        fields[chain] = vectors(inputs.bias, GROUP)[group]
+    for word in range(senders.active.shape[1]):
+        rows = vectors(inputs.weight, GROUP)[group, word * GROUP :, 0]
+        values = senders.values[:, word * GROUP :]
+        for chain in range(len(fields)):
+            active, total = senders.active[chain, word], fields[chain]
+            while active != 0:
+                unit = lowest_bit(active)
+                total += rows[unit] if is_binary else values[chain, unit] * rows[unit]
+                active &= active - 1
+            fields[chain] = total

@@ -1,0 +1,26 @@
+"""The processor that kernels are compiled for."""
+
+import os
+
+import torch
+from llvmlite import binding
+
+CPU_NAME = binding.get_host_cpu_name()
+CPU_FEATURES = binding.get_host_cpu_features()
+
+
+def _vector_bits() -> int:
+    native = 512 if CPU_FEATURES.get("avx512f") else 256 if CPU_FEATURES.get("avx") else 128
+    # LLVM splits or widens vectors to fit the hardware, so any width runs on any processor.
+    bits = os.environ.get("MLFAST_VECTOR_BITS", str(native))
+    if bits not in ("128", "256", "512"):
+        raise ValueError(f"MLFAST_VECTOR_BITS must be 128, 256 or 512, got {bits!r}")
+    return int(bits)
+
+
+VECTOR_BITS = _vector_bits()
+
+
+def lane_count(dtype: torch.dtype) -> int:
+    """How many elements of `dtype` fill one register."""
+    return VECTOR_BITS // (8 * dtype.itemsize)

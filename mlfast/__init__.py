@@ -1,0 +1,21 @@
+"""Drop-in PyTorch ops with their own kernels, and the models and trainers on top of them."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mlfast import models, nn, ops
+from mlfast.ops.backends import use_backend
+from mlfast.training import EarlyStopping, History, Trainer
+
+if TYPE_CHECKING:
+    from mlfast.estimators import PCA
+
+__version__ = "0.1.0"
+__all__ = ["PCA", "EarlyStopping", "History", "Trainer", "models", "nn", "ops", "use_backend"]
+
+
+def __getattr__(name: str) -> Any:
+    # The estimators import scikit-learn, which takes about a second.
+    if name == "PCA":
+        return getattr(importlib.import_module("mlfast.estimators"), name)
+    raise AttributeError(f"module 'mlfast' has no attribute {name!r}")

@@ -1,0 +1,15 @@
+"""The `mlfast` command."""
+
+import typer
+
+from mlfast.cli.demo import demo
+from mlfast.cli.info import info
+
+app = typer.Typer(
+    help="Drop-in PyTorch ops with their own kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo)
+app.command()(info)

@@ -1,0 +1,52 @@
+"""`mlfast info`."""
+
+import importlib
+import importlib.metadata
+import platform
+
+import torch
+
+import mlfast
+from mlfast.ops.backends import BACKENDS
+
+_PACKAGES = ("torch", "numba", "numpy", "scikit-learn", "triton", "torchvision", "matplotlib")
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _cuda_extension() -> str:
+    try:
+        extension = importlib.import_module("mlfast._cuda")
+    except ModuleNotFoundError:
+        return "not built: reinstall with nvcc on PATH"
+    targets = ", ".join(f"sm_{number}" for number in extension.architectures())
+    return "built with CUDA {}.{} for {}".format(*extension.toolkit_version(), targets)
+
+
+def info() -> None:
+    """Print versions, the hardware, and which back ends are usable."""
+    from mlfast.kernels.cpu import target
+    from mlfast.kernels.cpu.compiler.cache import cache_folder
+
+    facts = {
+        "mlfast": mlfast.__version__,
+        "Python": platform.python_version(),
+        **{package: _version(package) for package in _PACKAGES},
+        "CPU": f"{platform.machine()} {target.CPU_NAME}",
+        "vector width": f"{target.VECTOR_BITS} bits, {target.VECTOR_BITS // 32} float32 lanes",
+        "threads": torch.get_num_threads(),
+        "kernel cache": cache_folder(),
+        "GPU": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
+        "CUDA extension": _cuda_extension(),
+        **{
+            f"{name} back end": f"not usable: {why}" if why else "usable"
+            for name, why in BACKENDS.items()
+        },
+    }
+    for name, value in facts.items():
+        print(f"{name:<20}{value}")

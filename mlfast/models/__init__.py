@@ -1,0 +1,6 @@
+"""Models: plain `nn.Module`s on mlfast's ops."""
+
+from mlfast.models.cnn import CNN
+from mlfast.models.rbm import RBM
+
+__all__ = ["CNN", "RBM"]

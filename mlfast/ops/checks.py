@@ -1,0 +1,69 @@
+"""Argument checks that several ops share. An error names the argument, what came and what fits."""
+
+import numbers
+
+import torch
+from torch import Tensor
+
+
+def check_tensors(**tensors: Tensor | None) -> None:
+    """Require dense tensors on one device. Only the first must be present."""
+    first_name, first = next(iter(tensors.items()))
+    for name, tensor in tensors.items():
+        if tensor is None and name != first_name:
+            continue
+        if not isinstance(tensor, Tensor) or not isinstance(first, Tensor):
+            raise TypeError(f"{name} must be a Tensor, got {type(tensor).__name__}")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
+        if tensor.device != first.device:
+            raise ValueError(
+                f"{name} must be on {first.device} like {first_name}, got {tensor.device}"
+            )
+
+
+def check_same_dtype(like_name: str, like: Tensor, **tensors: Tensor | None) -> None:
+    """Require that `tensors` have the dtype of `like`."""
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.dtype != like.dtype:
+            raise TypeError(f"{name} must be {like.dtype} like {like_name}, got {tensor.dtype}")
+
+
+def check_real(name: str, tensor: Tensor) -> None:
+    """Refuse complex numbers."""
+    if tensor.is_complex():
+        raise TypeError(f"{name} must be real, got {tensor.dtype}")
+
+
+def check_floating(name: str, tensor: Tensor) -> None:
+    """Require a real floating-point dtype."""
+    if not tensor.is_floating_point():
+        raise TypeError(f"{name} must have a floating-point dtype, got {tensor.dtype}")
+
+
+def check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
+    """Require exactly this shape."""
+    if tensor is not None and tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
+
+
+def check_count(name: str, value: int, minimum: int) -> int:
+    """Require an integer of at least `minimum`, and return it as a Python integer."""
+    if not isinstance(value, (int, torch.SymInt)):
+        if not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
+        value = int(value)
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return value
+
+
+def check_values(holds: Tensor, message: str) -> None:
+    """Require that a boolean scalar is true: now if it can be read, else when the graph runs."""
+    if torch._C._are_functorch_transforms_active() or holds.is_meta:
+        return
+    is_traced = torch.compiler.is_compiling() or type(holds) is not Tensor
+    if is_traced or (holds.is_cuda and torch.cuda.is_current_stream_capturing()):
+        torch._assert_async(holds, message)
+    elif not holds:
+        raise ValueError(message)

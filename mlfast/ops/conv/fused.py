@@ -1,0 +1,194 @@
+"""The kernel ops behind `conv2d_relu`, with their fake and autograd rules.
+
+The forward op also returns a mask of the members of each pooling window that receive gradient. So
+the activation before pooling is never stored, and the output may be changed in place.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+from torch.nn.grad import conv2d_input, conv2d_weight
+
+from mlfast.ops.conv.arguments import Pair, output_length
+from mlfast.ops.registry import kernel_op
+
+if TYPE_CHECKING:
+    from mlfast.kernels.cpu.conv.passes import Plan
+
+_OPTIONS = "int[2] stride, int[2] padding, str? pool, bool winograd"
+
+
+def _convolution_size(input: Tensor, weight: Tensor, stride: Pair, padding: Pair) -> Pair:
+    return (
+        output_length(input.shape[2], weight.shape[2] - 1, stride[0], 2 * padding[0]),
+        output_length(input.shape[3], weight.shape[3] - 1, stride[1], 2 * padding[1]),
+    )
+
+
+def _empty_like_torch(shape: tuple[int, ...], input: Tensor, weight: Tensor) -> Tensor:
+    """A new tensor in the memory format that torch's convolution gives its results."""
+    channels_last = any(
+        tensor.stride(1) <= tensor.stride(3)
+        and suggest_memory_format(tensor) == torch.channels_last
+        for tensor in (input, weight)
+    )
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)
+
+
+def _plan(
+    input: Tensor, weight: Tensor, stride: Pair, padding: Pair, pool: str | None, winograd: bool
+) -> "Plan":
+    from mlfast.kernels.cpu.conv.passes import Geometry, Plan
+
+    geometry = Geometry(
+        (weight.shape[2], weight.shape[3]), (stride[0], stride[1]), (padding[0], padding[1])
+    )
+    return Plan(geometry, _convolution_size(input, weight, stride, padding), pool, winograd)
+
+
+def _forward_fake(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    stride: Pair,
+    padding: Pair,
+    pool: str | None,
+    winograd: bool,
+    keep_mask: bool,
+) -> tuple[Tensor, Tensor]:
+    from mlfast.kernels.cpu.target import lane_count
+
+    window = 1 if pool is None else 2
+    rows, columns = (size // window for size in _convolution_size(input, weight, stride, padding))
+    images, channels, lanes = input.shape[0], weight.shape[0], lane_count(input.dtype)
+    mask_shape = (
+        images if keep_mask else 0,
+        rows,
+        columns,
+        (channels + lanes - 1) // lanes * lanes,
+    )
+    out = _empty_like_torch((images, channels, rows, columns), input, weight)
+    return out, input.new_empty(mask_shape, dtype=torch.uint8)
+
+
+def _forward_cpu(
+    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *options: Any
+) -> tuple[Tensor, Tensor]:
+    from mlfast.kernels.cpu.conv import passes
+
+    out, mask = _forward_fake(input, weight, bias, residual, *options)
+    passes.forward(input, weight, bias, residual, _plan(input, weight, *options[:-1]), out, mask)
+    return out, mask
+
+
+def _input_gradient_fake(
+    gradient: Tensor, mask: Tensor, input: Tensor, weight: Tensor, *_: Any
+) -> Tensor:
+    return _empty_like_torch(input.shape, input, weight)
+
+
+def _input_gradient_cpu(
+    gradient: Tensor, mask: Tensor, input: Tensor, weight: Tensor, *options: Any
+) -> Tensor:
+    from mlfast.kernels.cpu.conv import passes
+
+    out = _input_gradient_fake(gradient, mask, input, weight)
+    passes.input_gradient(gradient, mask, weight, _plan(input, weight, *options), out)
+    return out
+
+
+def _parameter_gradients_fake(
+    gradient: Tensor, mask: Tensor, input: Tensor, weight: Tensor, *_: Any
+) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(weight), weight.new_empty(weight.shape[0])
+
+
+def _parameter_gradients_cpu(
+    gradient: Tensor, mask: Tensor, input: Tensor, weight: Tensor, *options: Any
+) -> tuple[Tensor, Tensor]:
+    from mlfast.kernels.cpu.conv import passes
+
+    out = _parameter_gradients_fake(gradient, mask, input, weight)
+    passes.parameter_gradients(gradient, mask, input, _plan(input, weight, *options), *out)
+    return out
+
+
+_GRADIENT_ARGUMENTS = f"(Tensor gradient, Tensor mask, Tensor input, Tensor weight, {_OPTIONS})"
+_input_gradient = kernel_op(
+    "_conv2d_relu_input_gradient",
+    f"{_GRADIENT_ARGUMENTS} -> Tensor",
+    cpu=_input_gradient_cpu,
+    fake=_input_gradient_fake,
+)
+_parameter_gradients = kernel_op(
+    "_conv2d_relu_parameter_gradients",
+    f"{_GRADIENT_ARGUMENTS} -> (Tensor, Tensor)",
+    cpu=_parameter_gradients_cpu,
+    fake=_parameter_gradients_fake,
+)
+
+
+def _gradient_of_sums(gradient: Tensor, mask: Tensor, pool: str | None, size: Pair) -> Tensor:
+    """Pass `gradient` back through pooling and ReLU, in plain torch."""
+    codes = mask[..., : gradient.shape[1]].permute(0, 3, 1, 2)
+    if pool is None:
+        return torch.where(codes != 0, gradient, 0)
+    bits = torch.tensor([[1, 2], [4, 8]], dtype=torch.uint8, device=mask.device)
+    passes = codes[:, :, :, None, :, None] & bits[:, None] != 0
+    share = gradient / 4 if pool == "avg" else gradient
+    windows = torch.where(passes, share[:, :, :, None, :, None], 0)
+    covered = windows.reshape(*gradient.shape[:2], size[0] // 2 * 2, size[1] // 2 * 2)
+    return F.pad(covered, (0, size[1] % 2, 0, size[0] % 2))
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[1], *inputs[:2])
+    ctx.options = inputs[4:-1]
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if gradient is None:
+        return (None,) * 9
+    mask, input, weight = ctx.saved_tensors
+    stride, padding, pool, winograd = ctx.options
+    for_input, for_weight, for_bias, for_residual = ctx.needs_input_grad[:4]
+    is_final = not torch.is_grad_enabled()  # else this pass is itself being differentiated
+
+    d_input = d_weight = d_bias = d_sums = None
+    if for_residual or not is_final or (for_input and not winograd):
+        d_sums = _gradient_of_sums(
+            gradient, mask, pool, _convolution_size(input, weight, stride, padding)
+        )
+    if for_input and winograd and is_final:
+        d_input = _input_gradient(gradient, mask, input, weight, *ctx.options)
+    elif for_input:
+        d_input = conv2d_input(input.shape, weight, d_sums, stride, padding)
+    if (for_weight or for_bias) and is_final:
+        d_weight, d_bias = _parameter_gradients(gradient, mask, input, weight, *ctx.options)
+    elif (for_weight or for_bias) and d_sums is not None:
+        d_weight = conv2d_weight(input, weight.shape, d_sums, stride, padding)
+        d_bias = d_sums.sum((0, 2, 3))
+    return (
+        d_input,
+        d_weight,
+        d_bias if for_bias else None,
+        d_sums if for_residual else None,
+        *[None] * 5,
+    )
+
+
+fused_conv2d_relu = kernel_op(
+    "_conv2d_relu",
+    f"(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, {_OPTIONS}, bool keep_mask)"
+    " -> (Tensor, Tensor)",
+    cpu=_forward_cpu,
+    fake=_forward_fake,
+    setup_context=_setup_context,
+    backward=_backward,
+)

@@ -1,0 +1,99 @@
+"""`free_energy` of a restricted Boltzmann machine's visible states."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mlfast.ops.backends import runs_kernel
+from mlfast.ops.precision import full_precision
+from mlfast.ops.rbm_arguments import check_arguments
+from mlfast.ops.registry import kernel_op, needs_gradient, public_op
+
+_LINEAR_ABOVE = 40  # where softplus(x) = x in float64; torch's default of 20 suits float32 only
+
+
+def _sum_softplus_cpu(
+    visible: Tensor, weight: Tensor, hidden_bias: Tensor, keep_fields: bool
+) -> tuple[Tensor, Tensor]:
+    from mlfast.kernels.cpu.rbm.free_energy import sum_softplus
+
+    return sum_softplus(visible, weight, hidden_bias, keep_fields)
+
+
+def _sum_softplus_fake(
+    visible: Tensor, weight: Tensor, hidden_bias: Tensor, keep_fields: bool
+) -> tuple[Tensor, Tensor]:
+    rows = visible.shape[0]
+    return weight.new_empty(rows), weight.new_empty(rows if keep_fields else 0, weight.shape[1])
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:2], output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(
+    ctx: Any, d_sums: Tensor | None, d_fields: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    visible, weight, fields = ctx.saved_tensors
+    if d_sums is not None:  # the fields get a gradient of their own only in a second derivative
+        from_sums = d_sums[:, None] * fields.sigmoid()
+        d_fields = from_sums if d_fields is None else d_fields + from_sums
+    if d_fields is None:
+        return None, None, None, None
+    for_visible, for_weight, for_bias, _ = ctx.needs_input_grad
+    with full_precision(weight):
+        return (
+            d_fields @ weight.T if for_visible else None,
+            visible.T @ d_fields if for_weight else None,
+            d_fields.sum(0) if for_bias else None,
+            None,
+        )
+
+
+_sum_softplus = kernel_op(
+    "_sum_softplus",
+    "(Tensor visible, Tensor weight, Tensor hidden_bias, bool keep_fields) -> (Tensor, Tensor)",
+    cpu=_sum_softplus_cpu,
+    fake=_sum_softplus_fake,
+    setup_context=_setup_context,
+    backward=_backward,
+)
+
+
+def _kernel_wins(visible: Tensor, weight: Tensor) -> bool:
+    return visible.shape[0] >= 128 and visible.shape[0] * weight.numel() >= 1 << 22
+
+
+@public_op("(Tensor visible, Tensor weight, Tensor visible_bias, Tensor hidden_bias) -> Tensor")
+def free_energy(
+    visible: Tensor, weight: Tensor, visible_bias: Tensor, hidden_bias: Tensor
+) -> Tensor:
+    """Compute `-v·b - Σ softplus(c + vᵀW)`, which is `-log p(v)` up to a constant.
+
+    Half types are computed in float32, and autocast is ignored.
+
+    Parameters
+    ----------
+    visible, weight, visible_bias, hidden_bias
+        As in `gibbs`, but `visible` may hold any real values.
+
+    Returns
+    -------
+    Tensor of shape `visible.shape[:-1]`, in the dtype of `weight`.
+
+    Examples
+    --------
+    >>> free_energy(torch.ones(3), torch.zeros(3, 2), torch.zeros(3), torch.zeros(2))
+    tensor(-1.3863)
+    """
+    rows, w, b, c = check_arguments(visible, weight, visible_bias, hidden_bias)
+    with full_precision(w):
+        if runs_kernel("free_energy", rows, w, b, c, wins=_kernel_wins(rows, w)):
+            hidden_part, _ = _sum_softplus(rows, w, c, needs_gradient(rows, w, c))
+        else:
+            hidden_part = F.softplus(torch.addmm(c, rows, w), threshold=_LINEAR_ABOVE).sum(1)
+        energy = -torch.addmv(hidden_part, rows, b)
+    return energy.view(visible.shape[:-1]).to(weight.dtype)

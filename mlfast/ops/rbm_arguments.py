@@ -1,0 +1,49 @@
+"""Checks the arguments that `gibbs` and `free_energy` share."""
+
+import torch
+from torch import Tensor
+
+from mlfast.ops.checks import (
+    check_floating,
+    check_real,
+    check_same_dtype,
+    check_shape,
+    check_tensors,
+    check_values,
+)
+from mlfast.ops.precision import working_dtype
+
+
+def check_arguments(
+    visible: Tensor, weight: Tensor, visible_bias: Tensor, hidden_bias: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Check the arguments. Returns them in working precision, with `visible` as a matrix."""
+    check_tensors(
+        visible=visible, weight=weight, visible_bias=visible_bias, hidden_bias=hidden_bias
+    )
+    check_real("visible", visible)
+    check_floating("weight", weight)
+    check_same_dtype("weight", weight, visible_bias=visible_bias, hidden_bias=hidden_bias)
+    if weight.ndim != 2 or weight.numel() == 0:
+        raise ValueError(f"weight must be (n_visible, n_hidden), got {tuple(weight.shape)}")
+    check_shape("visible_bias", visible_bias, weight.shape[:1])
+    check_shape("hidden_bias", hidden_bias, weight.shape[1:])
+    if visible.shape[-1:] != weight.shape[:1]:
+        raise ValueError(
+            f"visible must be (..., {weight.shape[0]}) for weight {tuple(weight.shape)}, "
+            f"got {tuple(visible.shape)}"
+        )
+    dtype = working_dtype(weight)
+    rows = visible.reshape(-1, weight.shape[0])
+    return rows.to(dtype), weight.to(dtype), visible_bias.to(dtype), hidden_bias.to(dtype)
+
+
+def check_bernoulli_values(name: str, values: Tensor) -> None:
+    """Require values that Bernoulli units can take or have as their means."""
+    if values.numel() > 0:
+        lowest, highest = torch.aminmax(values.detach())
+        check_values(
+            (lowest >= 0) & (highest <= 1),
+            f"{name} must lie in [0, 1], without NaN, for Bernoulli units: "
+            "scale it first (8-bit pixels by 1 / 255)",
+        )

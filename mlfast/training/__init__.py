@@ -1,0 +1,7 @@
+"""The epoch loop, and the `Trainer` that runs any module through it."""
+
+from mlfast.training.early_stopping import EarlyStopping
+from mlfast.training.history import History
+from mlfast.training.trainer import Trainer
+
+__all__ = ["EarlyStopping", "History", "Trainer"]

@@ -1,0 +1,61 @@
+"""What logits mean. One logit is a binary classifier's; more are one per class, along axis 1."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _is_binary(logits: Tensor) -> bool:
+    return logits.ndim == 1 or logits.shape[1] == 1
+
+
+def are_labels(targets: Tensor) -> bool:
+    """Whether `targets` are class labels: integers or booleans."""
+    return not (targets.is_floating_point() or targets.is_complex())
+
+
+def label_shape(logits: Tensor) -> tuple[int, ...]:
+    """The shape of the labels for these logits."""
+    return (logits.shape[0], *logits.shape[2:])
+
+
+def check_labels(labels: Tensor, logits: Tensor) -> None:
+    """Require labels that name one of the classes of `logits`."""
+    if not are_labels(labels):
+        raise ValueError(
+            f"y must be integer labels for the default loss, got {labels.dtype}: "
+            "convert them, or name a loss such as loss='mse'"
+        )
+    classes = 2 if _is_binary(logits) else logits.shape[1]
+    lowest, highest = map(int, labels.long().aminmax())
+    if lowest < 0 or highest >= classes:
+        raise ValueError(f"y must be labels from 0 to {classes - 1}, got {lowest} to {highest}")
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """The mean negative log-likelihood of `labels`."""
+    if labels.squeeze().shape != tuple(size for size in label_shape(logits) if size != 1):
+        raise ValueError(
+            f"y must have shape {label_shape(logits)} for outputs of shape {tuple(logits.shape)}, "
+            f"got {tuple(labels.shape)}"
+        )
+    if _is_binary(logits):
+        return F.binary_cross_entropy_with_logits(
+            logits, labels.reshape(logits.shape).to(logits.dtype)
+        )
+    return F.cross_entropy(logits, labels.reshape(label_shape(logits)).long())
+
+
+def predicted_labels(logits: Tensor) -> Tensor:
+    """The most likely class."""
+    return (
+        (logits > 0).long().reshape(label_shape(logits)) if _is_binary(logits) else logits.argmax(1)
+    )
+
+
+def probabilities(logits: Tensor) -> Tensor:
+    """Each class's probability, along axis 1."""
+    if _is_binary(logits):
+        positive = logits.reshape(label_shape(logits))
+        return torch.stack((-positive, positive), 1).sigmoid()
+    return logits.softmax(1)

@@ -1,0 +1,213 @@
+"""One table of sample inputs per op. `test_contract.py` runs all of them through every promise."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+
+from mlfast import ops
+from tests.accuracy import EIGENVECTOR_SLACK
+
+
+def randn(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+@dataclass
+class Sample:
+    """Tensors in float64, by argument name. The first has the batch axis."""
+
+    tensors: dict
+    options: dict = field(default_factory=dict)
+
+
+@dataclass
+class Op:
+    name: str
+    samples: dict[str, Callable[[], Sample]]  # "tiny" is small enough for finite differences
+    oracle: Callable | None = None  # the same function, written without mlfast
+    slack: float = 1
+    is_random: bool = False
+    is_symmetric: bool = False  # the first tensor is, so derivatives are taken among such
+    ambiguous: Callable | None = None  # outputs so near a kink that either gradient is right
+
+    def __call__(self, tensors, options, namespace=ops):
+        if self.is_symmetric:
+            name, matrix = next(iter(tensors.items()))
+            tensors = tensors | {name: (matrix + matrix.mT) / 2}
+        out = getattr(namespace, self.name)(**tensors, **options)
+        return (out,) if isinstance(out, torch.Tensor) else tuple(out)
+
+
+# Convolution
+
+
+def _conv(images, channels, filters, size, kernel=(3, 3), bias=True, residual=False, **options):
+    tensors = {
+        "input": randn(images, channels, *size),
+        "weight": randn(filters, channels, *kernel) / math.sqrt(channels * math.prod(kernel)),
+    }
+    if bias:
+        tensors["bias"] = randn(filters)
+    if residual:
+        tensors["residual"] = torch.randn_like(_conv_sums(**tensors, **options))
+    return Sample(tensors, options)
+
+
+def _conv_sums(input, weight, bias=None, residual=0, pool=None, pool_size=2, **options):
+    return F.conv2d(input, weight, bias, **options) + residual
+
+
+def stock_conv2d_relu(pool=None, pool_size=2, **arguments):
+    activation = _conv_sums(**arguments).relu()
+    pools = {"max": F.max_pool2d, "avg": F.avg_pool2d}
+    return pools[pool](activation, pool_size) if pool else activation
+
+
+def conv_kinks(pool=None, pool_size=2, **arguments):
+    sums, margin = _conv_sums(**arguments), 1e-4
+    near_kink = sums.abs() < margin
+    if pool is None:
+        return near_kink
+    window = (pool_size, pool_size) if isinstance(pool_size, int) else pool_size
+    top = (
+        F.max_pool2d(sums, pool_size)
+        .repeat_interleave(window[0], -2)
+        .repeat_interleave(window[1], -1)
+    )
+    contenders = sums[..., : top.shape[-2], : top.shape[-1]] > top - margin
+    is_tied = F.avg_pool2d(contenders.double(), pool_size, divisor_override=1) > 1
+    return is_tied | (F.max_pool2d(near_kink.double(), pool_size) > 0)
+
+
+_CONV = {
+    "tiny": lambda: _conv(2, 5, 2, (4, 5), padding=1, pool="max", residual=True),
+    "winograd": lambda: _conv(3, 16, 32, (12, 16), padding=1),
+    "odd sizes": lambda: _conv(2, 19, 21, (13, 38), padding=(0, 1), bias=False),
+    "one pixel": lambda: _conv(5, 8, 8, (1, 1), padding=1),
+    "wide padding": lambda: _conv(2, 9, 7, (5, 6), padding=3),
+    "channel groups": lambda: _conv(1, 70, 133, (6, 7), padding=1, pool="avg"),
+    "many strips": lambda: _conv(40, 8, 16, (15, 15), padding=1, pool="max"),
+    "residual": lambda: _conv(2, 8, 24, (9, 9), padding=1, residual=True),
+    "large pool": lambda: _conv(2, 8, 8, (11, 11), pool="max", pool_size=(3, 2)),
+    "first layer": lambda: _conv(20, 1, 32, (28, 28), padding=1, pool="max"),
+    "strided": lambda: _conv(2, 3, 20, (30, 75), (7, 5), stride=(2, 3), padding=(3, 1), pool="avg"),
+    "same, even kernel": lambda: _conv(2, 2, 5, (6, 7), (2, 4), padding="same"),
+}
+
+
+# Covariance, eigensolver, PCA
+
+
+def _observations(*shape, weighted=False, **options):
+    tensors = {"x": randn(*shape) * 0.7 ** torch.arange(shape[-1]).clamp(max=8) + 3}
+    if weighted:
+        tensors["weights"] = torch.rand(shape[:-1], dtype=torch.float64) + 0.1
+    return Sample(tensors, options)
+
+
+def _stock_covariance(x, weights=None, correction=1):
+    problems = x.reshape(-1, *x.shape[-2:])
+    rows = [None] * len(problems) if weights is None else weights.reshape(len(problems), -1)
+    results = [
+        torch.cov(p.T, correction=correction, aweights=w)
+        for p, w in zip(problems, rows, strict=True)
+    ]
+    return torch.stack(results).reshape(*x.shape[:-2], x.shape[-1], x.shape[-1])
+
+
+def _signed(rows):
+    return rows * rows.gather(-1, rows.abs().argmax(-1, keepdim=True)).sign()
+
+
+def _stock_eigh(A, UPLO="L"):
+    values, vectors = torch.linalg.eigh((A + A.mT) / 2, UPLO)
+    return values, _signed(vectors.mT).mT
+
+
+def _stock_pca(x, k, weights=None):
+    values, vectors = _stock_eigh(_stock_covariance(x, weights))
+    shares = torch.ones_like(x[..., 0]) if weights is None else weights
+    mean = (x * shares[..., None]).sum(-2) / shares.sum(-1, keepdim=True)
+    return vectors.mT.flip(-2)[..., :k, :], values.flip(-1)[..., :k], mean
+
+
+def with_spectrum(values):
+    """Symmetric matrices with these eigenvalues, (..., n), and random eigenvectors."""
+    basis = torch.linalg.qr(randn(*values.shape, values.shape[-1])).Q
+    matrices = basis * values[..., None, :] @ basis.mT
+    return (matrices + matrices.mT) / 2
+
+
+def _matrices(*shape, **options):
+    values = torch.arange(shape[-1]) - 1.5 + 0.3 * torch.rand(shape, dtype=torch.float64)
+    return Sample({"A": with_spectrum(values)}, options)
+
+
+_COVARIANCE = {
+    "tiny": lambda: _observations(2, 5, 3),
+    "one column": lambda: _observations(3, 9, 1),
+    "batch axes": lambda: _observations(3, 2, 40, 22, correction=0),
+    "chunks": lambda: _observations(2, 300, 37),
+    "segments": lambda: _observations(1, 9000, 5),
+    "many panels": lambda: _observations(1, 140, 150),
+    "weighted": lambda: _observations(2, 4200, 18, weighted=True),
+}
+_EIGH = {
+    "tiny": lambda: _matrices(2, 3),
+    "1 x 1": lambda: _matrices(5, 1),
+    "2 x 2": lambda: _matrices(70, 2),
+    "batch axes": lambda: _matrices(3, 13, 4, UPLO="U"),
+    "17 x 17": lambda: _matrices(35, 17),
+    "40 x 40": lambda: _matrices(3, 40),
+}
+_PCA = {
+    "tiny": lambda: _observations(2, 7, 3, k=2),
+    "tall": lambda: _observations(4, 200, 20, k=3),
+    "wide": lambda: _observations(3, 12, 30, k=2),
+    "weighted": lambda: _observations(3, 50, 6, weighted=True, k=6),
+    "wide, weighted": lambda: _observations(3, 10, 14, weighted=True, k=2),
+}
+
+
+# Restricted Boltzmann machines
+
+
+def _rbm(*shape, grey=False, **options):
+    *batch, n_visible, n_hidden = shape
+    visible = torch.rand(*batch, n_visible, dtype=torch.float64)
+    tensors = {
+        "visible": visible if grey else (visible < 0.3).double(),
+        "weight": randn(n_visible, n_hidden) / math.sqrt(n_visible) * 3,
+        "visible_bias": randn(n_visible),
+        "hidden_bias": randn(n_hidden),
+    }
+    return Sample(tensors, options)
+
+
+def _stock_free_energy(visible, weight, visible_bias, hidden_bias):
+    return -visible @ visible_bias - (visible @ weight + hidden_bias).exp().log1p().sum(-1)
+
+
+def _rbm_samples(**options):
+    rbm = functools.partial(_rbm, **options)
+    return {
+        "tiny": lambda: rbm(3, 5, 4, grey=True),
+        "one unit": lambda: rbm(9, 1, 1),
+        "whole groups": lambda: rbm(70, 128, 64),
+        "ragged groups": lambda: rbm(5, 3, 130, 67),
+        "grey": lambda: rbm(33, 100, 20, grey=True),
+    }
+
+
+OPS = [
+    Op("conv2d_relu", _CONV, stock_conv2d_relu, ambiguous=conv_kinks),
+    Op("covariance", _COVARIANCE, _stock_covariance),
+    Op("eigh", _EIGH, _stock_eigh, slack=EIGENVECTOR_SLACK, is_symmetric=True),
+    Op("pca", _PCA, _stock_pca, slack=EIGENVECTOR_SLACK),
+    Op("gibbs", _rbm_samples(steps=2), is_random=True),
+    Op("free_energy", _rbm_samples(), _stock_free_energy),
+]

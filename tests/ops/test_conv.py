@@ -1,0 +1,173 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mlfast import ops
+from tests.accuracy import assert_identical, assert_near
+from tests.backends import launches, on_backend
+from tests.ops.samples import stock_conv2d_relu
+
+
+def layer(channels=8, dtype=torch.float32):
+    """Inputs near 1, and weights that give outputs near 1."""
+    images = 1 + 0.1 * torch.randn(2, channels, 14, 18, dtype=dtype)
+    return images, torch.randn(12, channels, 3, 3, dtype=dtype) / math.sqrt(9 * channels)
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "kernels"),
+    [
+        ((16, 64, 32, 32), 64, {"_winograd_block", "_winograd_share"}),
+        ((100, 1, 28, 28), 32, {"_direct_strip", "_direct_share"}),
+    ],
+)
+def test_common_layers_use_kernels_by_default(shape, filters, kernels):
+    weight = torch.randn(filters, shape[1], 3, 3, requires_grad=True)
+    with launches() as names:
+        ops.conv2d_relu(torch.randn(shape), weight, padding=1, pool="max").sum().backward()
+    assert kernels <= set(names)
+
+
+@pytest.mark.kernel
+@given(
+    st.tuples(st.integers(1, 3), st.integers(1, 40), st.integers(4, 40), st.integers(4, 40)),
+    st.integers(1, 40),
+    st.tuples(st.integers(0, 3), st.integers(0, 3)),
+    st.sampled_from([None, "max", "avg"]),
+    st.sampled_from([torch.contiguous_format, torch.channels_last]),
+)
+def test_any_shape_matches_torch(shape, filters, padding, pool, layout):
+    torch.manual_seed(0)
+    images = torch.randn(shape, dtype=torch.float64).to(memory_format=layout).requires_grad_()
+    weight = torch.randn(filters, shape[1], 3, 3, dtype=torch.float64, requires_grad=True)
+    expected = stock_conv2d_relu(input=images, weight=weight, padding=padding, pool=pool)
+    cotangent = torch.randn_like(expected)
+    with on_backend("numba"):
+        out = ops.conv2d_relu(images, weight, padding=padding, pool=pool)
+    assert_near(out, expected)
+    assert_near(*(torch.autograd.grad(y, (images, weight), cotangent) for y in (out, expected)))
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("pool", [None, "max", "avg"])
+@pytest.mark.parametrize("channels", [2, 8])
+def test_non_finite_pixel_spreads_as_in_a_direct_convolution(value, pool, channels, backend):
+    images, weight = layer(channels)
+    images[1, 1, 5, 8] = images[0, 0, -1, -1] = value
+    expected = stock_conv2d_relu(
+        input=images.double(), weight=weight.double(), padding=1, pool=pool
+    )
+    assert_near(ops.conv2d_relu(images, weight, padding=1, pool=pool), expected)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_non_finite_weight_spoils_only_its_filter(value, backend):
+    images, weight = layer()
+    weight[3, 2, 1, 0] = value
+    assert_near(ops.conv2d_relu(images, weight), F.conv2d(images.double(), weight.double()).relu())
+
+
+@pytest.mark.parametrize("no_data", [-9999, 1e9, -3.4e38])
+def test_no_data_pixel_does_not_leak(no_data, backend):
+    images, weight = layer()
+    images[0, 3, 6, 7] = no_data
+    elsewhere = torch.ones(2, 1, 14, 18, dtype=torch.bool)
+    elsewhere[0, :, 5:8, 6:9] = False
+    exact_weight = weight.double().requires_grad_()
+    expected = F.conv2d(images.double(), exact_weight, padding=1).relu().where(elsewhere, 0)
+    out = ops.conv2d_relu(images, weight.requires_grad_(), padding=1).where(elsewhere, 0)
+    assert_near(out, expected)
+    assert_near(
+        torch.autograd.grad(out.sum(), weight), torch.autograd.grad(expected.sum(), exact_weight)
+    )
+
+
+def test_blank_background_stays_exactly_zero(backend):
+    images, weight = layer()
+    images[:, :, :, 6:] = 0
+    bias = torch.zeros(12, requires_grad=True)
+    out = ops.conv2d_relu(images, weight, bias, padding=1)
+    assert not out[..., 7:].any()
+    out.sum().backward()
+    assert_identical(bias.grad, (out > 0).sum((0, 2, 3)).float())
+
+
+def test_nan_gradient_reaches_only_the_pixels_under_it(backend):
+    images, weight = layer()
+    cotangent = torch.ones(2, 12, 14, 18)
+    cotangent[1, :, 6, 9] = math.nan
+    ops.conv2d_relu(images.requires_grad_(), weight.abs(), padding=1).backward(cotangent)
+    expected = torch.zeros_like(images, dtype=torch.bool)
+    expected[1, :, 5:8, 8:11] = True
+    assert torch.equal(images.grad.isnan(), expected)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30, 1e37])
+def test_any_scale(scale, backend):
+    images, weight = layer()
+    assert_near(ops.conv2d_relu(images * scale, weight) / scale, F.conv2d(images, weight).relu())
+
+
+def test_unbatched_input(backend):
+    images, weight = layer()
+    residual = torch.randn(2, 12, 12, 16)
+    out = ops.conv2d_relu(images[0], weight, residual=residual[0])
+    assert_near(out, ops.conv2d_relu(images, weight, residual=residual)[0])
+
+
+@pytest.mark.parametrize(
+    "options", [{"groups": 2}, {"dilation": 2}, {"stride": 2}, {"padding": "valid"}]
+)
+def test_other_options_match_torch(options):
+    images, weight = layer()
+    weight = weight[:, : 8 // options.get("groups", 1)]
+    assert_near(
+        ops.conv2d_relu(images, weight, **options), F.conv2d(images, weight, **options).relu()
+    )
+
+
+def test_autocast_matches_torch():
+    images, weight = layer()
+    with torch.autocast("cpu"):
+        assert_identical(ops.conv2d_relu(images, weight), F.conv2d(images, weight).relu())
+
+
+def test_pooling_saves_no_full_size_activation():
+    images, weight = layer()
+    saved = []
+    with (
+        on_backend("numba"),
+        torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None),
+    ):
+        out = ops.conv2d_relu(images, weight.requires_grad_(), padding=1, pool="max")
+    assert sum(t.nbytes for t in saved if t is not images and t is not weight) <= out.nbytes / 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"weight": torch.zeros(4, 7, 3, 3)}, ValueError, "input must have 7 channels"),
+        ({"weight": torch.zeros(4, 8, 3, 3).double()}, TypeError, "weight must be torch.float32"),
+        ({"weight": torch.zeros(4, 8, 15, 3)}, ValueError, "input must cover the 15 x 3 kernel"),
+        ({"weight": torch.zeros(4, 8, 3, 3, device="meta")}, ValueError, "weight must be on cpu"),
+        ({"input": torch.zeros(1, 8, 5, 5).byte()}, TypeError, "input must have a floating"),
+        ({"bias": torch.zeros(5)}, ValueError, r"bias must have shape \(12,\)"),
+        ({"residual": torch.zeros(2, 12, 14, 18)}, ValueError, "residual must have shape"),
+        ({"stride": 0}, ValueError, "stride must be at least 1"),
+        ({"stride": 1.5}, TypeError, "stride must be an integer"),
+        ({"padding": (1, 1, 1)}, ValueError, "padding must be one integer or two"),
+        ({"padding": "full"}, ValueError, "padding must be 'same'"),
+        ({"padding": "same", "stride": 2}, ValueError, "needs stride 1"),
+        ({"groups": 5}, ValueError, "groups must divide"),
+        ({"pool": "min"}, ValueError, "pool must be"),
+        ({"pool": "max", "pool_size": 13}, ValueError, "pool_size must fit"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    images, weight = layer()
+    with pytest.raises(error, match=message):
+        ops.conv2d_relu(**{"input": images, "weight": weight} | arguments)

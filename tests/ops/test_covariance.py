@@ -1,0 +1,83 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mlfast import ops
+from tests.accuracy import assert_identical, assert_near
+from tests.backends import on_backend
+
+
+@pytest.mark.kernel
+@given(st.integers(2, 5000), st.integers(1, 70), st.booleans())
+def test_any_shape_matches_numpy(n, d, weighted):
+    torch.manual_seed(0)
+    x, weights = torch.randn(n, d), torch.rand(n) + 0.5 if weighted else None
+    with on_backend("numba"):
+        result = ops.covariance(x, weights=weights)
+    expected = np.cov(x.numpy().T, aweights=None if weights is None else weights.numpy())
+    assert_near(result, torch.from_numpy(expected).reshape(d, d))
+    assert_identical(result, result.T)
+
+
+@pytest.mark.parametrize("drift", [0, 1000])
+def test_large_mean_costs_no_accuracy(drift, backend):
+    x = torch.randn(100_000, 8) * torch.arange(1, 9) + 10_000
+    x[:, 0] += torch.linspace(0, drift, len(x))
+    expected = x.double().T.cov()
+    spreads = expected.diag().sqrt()
+    scale = spreads.outer(spreads)
+    assert_near((ops.covariance(x) / scale).float(), expected / scale)
+
+
+def test_constant_column_is_exactly_zero(backend):
+    x = torch.randn(5000, 3)
+    x[:, 1] = 14.62
+    assert not ops.covariance(x)[1].any()
+
+
+def test_rows_of_weight_zero_are_ignored(backend):
+    x, keep = torch.randn(9000, 5), torch.rand(9000) < 0.5
+    keep[:3000] = False  # whole chunks and a whole segment
+    x[~keep] = math.nan
+    result = ops.covariance(x.requires_grad_(), weights=keep)
+    assert_near(result, x[keep].double().T.cov())
+    result.sum().backward()
+    assert not x.grad[~keep].any()
+    assert x.grad.isfinite().all()
+
+
+def test_problem_without_weight_gives_nan_for_itself_alone(backend):
+    x, weights = torch.randn(3, 20, 4), torch.ones(3, 20)
+    weights[1] = 0
+    assert ops.covariance(x, weights=weights).isnan().all((1, 2)).tolist() == [False, True, False]
+
+
+def test_integers(backend):
+    pixels = torch.randint(256, (700, 20), dtype=torch.uint8)
+    result = ops.covariance(pixels)
+    assert result.dtype == torch.float32
+    assert_near(result, pixels.double().T.cov())
+
+
+def test_gradient_of_the_weights():
+    x, weights = torch.randn(6, 3).double(), torch.rand(6).double().requires_grad_()
+    assert torch.autograd.gradcheck(lambda w: ops.covariance(x, weights=w), weights)
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "message"),
+    [
+        (torch.zeros(1, 3), {}, "at least 2 observations"),
+        (torch.zeros(3, 2), {"correction": -1}, "correction must be at least 0"),
+        (torch.zeros(3, 2), {"weights": torch.ones(2)}, "weights must have shape"),
+        (torch.zeros(3, 2), {"weights": torch.tensor([1, -1, 1])}, "not negative"),
+        (torch.zeros(3, 2), {"weights": torch.tensor([1, math.nan, 1])}, "finite"),
+    ],
+)
+def test_bad_arguments(x, options, message):
+    with pytest.raises(ValueError, match=message):
+        ops.covariance(x, **options)

@@ -1,0 +1,118 @@
+import math
+from unittest import mock
+
+import pytest
+import torch
+
+import mlfast
+from mlfast import ops
+from mlfast.kernels.cpu.eigh import solver
+from tests.accuracy import assert_identical, assert_near
+from tests.backends import on_backend
+from tests.ops.samples import with_spectrum
+from tests.ops.spectra import HARD_SPECTRA
+
+
+def errors(matrices, values, vectors):
+    """The worst relative residual, and the worst loss of orthogonality."""
+    a, values, vectors = matrices.double(), values.double(), vectors.double()
+    size = a.norm(dim=(-2, -1)).clamp(min=1e-300)
+    residual = (a @ vectors - vectors * values[..., None, :]).norm(dim=(-2, -1)) / size
+    skew = (vectors.mT @ vectors - torch.eye(a.shape[-1])).norm(dim=(-2, -1))
+    return torch.stack((residual.max(), skew.max() / math.sqrt(a.shape[-1])))
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("n", [2, 3, 8, 21, 64])
+@pytest.mark.parametrize("spectrum", HARD_SPECTRA)
+def test_hard_spectra_within_four_times_lapack(spectrum, n, dtype):
+    matrices = HARD_SPECTRA[spectrum](n).to(dtype)
+    values, rows = solver.eigh(matrices)  # the kernel itself, with no second chance
+    lapack = errors(matrices, *torch.linalg.eigh(matrices)).clamp(min=torch.finfo(dtype).eps)
+    assert (errors(matrices, values, rows.mT) <= 4 * lapack).all()
+    assert (values.diff() >= 0).all()
+
+
+@pytest.mark.parametrize("scale", [1e-37, 1e-20, 1e30, 1e37])
+def test_any_scale(scale, backend):
+    matrices = with_spectrum(torch.arange(1.0, 7).double().expand(9, -1))
+    values, vectors = ops.eigh((matrices * scale).float())
+    expected = ops.eigh(matrices)
+    assert_near((values / scale, vectors), expected)
+
+
+@pytest.mark.parametrize("n", [100, 1000])
+def test_outer_product_of_a_long_vector(n):
+    v = torch.randn(n)
+    values, vectors = ops.eigh(v.outer(v))
+    assert_near(values, torch.cat((torch.zeros(n - 1), v.dot(v)[None])))
+    assert errors(v.outer(v), values, vectors).max() < 5e-6
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_non_finite_matrix_gives_nan_for_itself_alone(value, backend):
+    matrices = torch.randn(40, 5, 5)
+    clean = ops.eigh(matrices)
+    matrices[7, 3, 1] = value
+    matrices[8, 1, 3] = value  # in the triangle that is not read
+    for out, expected in zip(ops.eigh(matrices), clean, strict=True):
+        expected[7] = math.nan
+        assert_identical(out, expected)
+
+
+def test_matrix_that_does_not_converge_still_gets_an_answer():
+    matrices = torch.randn(6, 4, 4)
+    values, rows = solver.eigh(matrices)
+    expected = values.clone(), rows.mT.clone()
+    values[2] = rows[2] = math.nan
+    with (
+        mock.patch.object(solver, "eigh", return_value=(values, rows)),
+        mlfast.use_backend("numba"),
+    ):
+        assert_near(ops.eigh(matrices), expected)
+
+
+def test_upper_triangle(backend):
+    matrices = torch.randn(9, 4, 4)
+    assert_near(ops.eigh(matrices, "U").eigenvalues, torch.linalg.eigvalsh(matrices.double(), "U"))
+
+
+def test_tied_entries_do_not_leave_the_sign_to_rounding(backend):
+    coupling = torch.rand(500, 1, 1) + 0.1
+    _, vectors = ops.eigh(torch.eye(2) + coupling * torch.eye(2).flip(0))
+    assert (vectors[:, 0] > 0).all()
+
+
+@pytest.mark.kernel
+def test_result_does_not_depend_on_the_rest_of_the_batch():
+    matrices = torch.randn(210_000, 3, 3)
+    with on_backend("numba"):
+        chunks = zip(*map(ops.eigh, matrices.split(9_999)), strict=True)
+        assert_identical(tuple(ops.eigh(matrices)), tuple(map(torch.cat, chunks)))
+
+
+def test_gradient_beside_a_repeated_eigenvalue(backend):
+    matrix = torch.tensor([1.0, 1, 1, 5]).diag().requires_grad_()
+    ops.eigh(matrix).eigenvectors[0, -1].backward()
+    expected = torch.zeros(4, 4)
+    expected[0, 3] = expected[3, 0] = 0.5 / (5 - 1)
+    assert_near(matrix.grad, expected)
+
+
+def test_bfloat16_is_computed_in_float32(backend):
+    values, _ = ops.eigh(torch.tensor([1.0, 2]).diag().bfloat16())
+    assert_identical(values, torch.tensor([1.0, 2]).bfloat16())
+
+
+def test_complex_input_goes_to_torch():
+    matrix = torch.randn(3, 3, dtype=torch.complex64)
+    assert_identical(ops.eigh(matrix).eigenvalues, torch.linalg.eigh(matrix).eigenvalues)
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match=r"A must be square.*\(2, 3\)"):
+        ops.eigh(torch.zeros(2, 3))
+    with pytest.raises(ValueError, match="UPLO must be"):
+        ops.eigh(torch.eye(2), "lower")
+    with pytest.raises(TypeError, match="A must have a floating"):
+        ops.eigh(torch.eye(2).long())

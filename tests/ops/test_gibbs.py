@@ -1,0 +1,116 @@
+import itertools
+import math
+from unittest import mock
+
+import pytest
+import torch
+from scipy.stats import chi2_contingency, chisquare
+
+from mlfast import ops
+from mlfast.kernels.cpu.rbm import gibbs as kernel
+from tests.accuracy import assert_identical
+from tests.backends import on_backend
+
+CHAINS = 20_000
+SIGNIFICANCE = 1e-4
+
+
+def model(n_visible=4, n_hidden=3):
+    return (
+        0.7 * torch.randn(n_visible, n_hidden),
+        0.5 * torch.randn(n_visible),
+        torch.randn(n_hidden),
+    )
+
+
+def state_numbers(states):
+    return (states @ 2.0 ** torch.arange(states.shape[1] - 1, -1, -1)).long()
+
+
+def fit_to_exact_distribution(samples, weight, visible_bias, hidden_bias):
+    """The p-value of samples of (visible, hidden) under the model's joint distribution."""
+    states = torch.tensor(list(itertools.product((0.0, 1.0), repeat=sum(weight.shape))))
+    v, h = states.split(list(weight.shape), 1)
+    exact = (v @ visible_bias + h @ hidden_bias + (v @ weight * h).sum(1)).double().softmax(0)
+    counts = state_numbers(torch.cat(samples, 1)).bincount(minlength=len(states))
+    return chisquare(counts, exact * counts.sum()).pvalue
+
+
+def test_samples_follow_the_exact_distribution_and_biased_ones_do_not(backend):
+    weight, visible_bias, hidden_bias = parameters = model(3, 3)
+    start = torch.zeros(CHAINS, 3)
+    assert fit_to_exact_distribution(ops.gibbs(start, *parameters, 30), *parameters) > SIGNIFICANCE
+    biased = ops.gibbs(start, weight, visible_bias + 0.1, hidden_bias, 30)
+    assert fit_to_exact_distribution(biased, *parameters) < SIGNIFICANCE
+
+
+def test_units_chains_layers_and_steps_are_independent(backend):
+    fair_coins = torch.zeros(CHAINS, 130), torch.zeros(130, 130), torch.zeros(130), torch.zeros(130)
+    v, h = ops.gibbs(*fair_coins, generator=torch.Generator().manual_seed(3))
+    later, _ = ops.gibbs(*fair_coins, steps=2, generator=torch.Generator().manual_seed(3))
+    neighbours = [v.roll(1, 0), v.roll(64, 0), v.roll(1, 1), v.roll(16, 1), v.roll(64, 1), h, later]
+    for other in neighbours:
+        assert (
+            chi2_contingency((2 * v + other).long().flatten().bincount().view(2, 2)).pvalue
+            > SIGNIFICANCE
+        )
+
+
+def test_rare_and_impossible_units(backend):
+    bias = torch.tensor([-math.inf, -1000, -7, 7, 1000, math.inf]).repeat(20)
+    _, hidden = ops.gibbs(torch.zeros(CHAINS, 1), torch.zeros(1, 120), torch.zeros(1), bias)
+    rates = hidden.view(-1, 6).double().mean(0)
+    assert rates[[0, 1, 4, 5]].tolist() == [0, 0, 1, 1]
+    torch.testing.assert_close(
+        torch.stack((rates[2], 1 - rates[3])), bias[[2, 2]].double().sigmoid(), rtol=0.25, atol=0
+    )
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_reseeding_repeats_a_pair_of_different_samples(compiled):
+    sample = torch.compile(ops.gibbs, fullgraph=True) if compiled else ops.gibbs
+    arguments = torch.zeros(50, 4), *model()
+
+    def pair():
+        torch.manual_seed(5)
+        return sample(*arguments)[0], sample(*arguments)[0]
+
+    first, second = pair()
+    assert not torch.equal(first, second)
+    assert_identical(pair(), (first, second))
+
+
+def test_generator_leaves_the_global_state_alone():
+    arguments, state = (torch.zeros(5, 4), *model()), torch.get_rng_state()
+    ops.gibbs(*arguments, generator=torch.Generator())
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.kernel
+def test_long_run_returns_to_python_without_changing_the_chain():
+    arguments = torch.rand(70, 100), *model(100, 70), 9
+    expected = ops.gibbs(*arguments, generator=torch.Generator())
+    with mock.patch.object(kernel, "BETWEEN_SIGNALS", 1), on_backend("numba") as names:
+        assert_identical(ops.gibbs(*arguments, generator=torch.Generator()), expected)
+    assert names.count("_run_chains") == 9
+
+
+@pytest.mark.parametrize("kind", [torch.bool, torch.uint8, torch.int64, torch.float64], ids=str)
+def test_start_of_any_dtype(kind):
+    start, parameters = (torch.rand(9, 4) < 0.5).float(), model()
+    expected = ops.gibbs(start, *parameters, generator=torch.Generator())
+    assert_identical(ops.gibbs(start.to(kind), *parameters, generator=torch.Generator()), expected)
+
+
+@pytest.mark.parametrize("value", [255, -1, math.nan])
+def test_values_outside_the_unit_interval(value):
+    with pytest.raises(ValueError, match=r"visible must lie in \[0, 1\].*scale"):
+        ops.gibbs(torch.full((2, 4), value), *model())
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_nan_parameter_is_refused(index):
+    parameters = model()
+    parameters[index][1] = math.nan
+    with pytest.raises(ValueError, match="weight must be finite, and the biases"):
+        ops.gibbs(torch.zeros(2, 4), *parameters)

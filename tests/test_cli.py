@@ -1,0 +1,70 @@
+import importlib
+import re
+from unittest import mock
+from urllib.error import URLError
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from mlfast.cli import app, datasets
+from tests.backends import launches
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_info():
+    output = invoke("info").stdout
+    for fact in (torch.__version__.split("+")[0], "float32 lanes", "threads", "not usable: "):
+        assert fact in output
+    assert re.search("numba back end +usable", output)
+
+
+def test_demo_runs_every_kernel_and_saves_plots(tmp_path):
+    demo = importlib.import_module("mlfast.cli.demo")
+    shorter = {"_RBM_UPDATES": 30, "_MOST_EPOCHS": 5, "_warm_up": lambda: None}
+    with mock.patch.multiple(demo, **shorter), launches() as names:
+        result = invoke("demo", "--out", tmp_path / "plots")
+    assert result.exit_code == 0
+    assert {
+        "_scatter_part",
+        "_solve_group",
+        "_run_chains",
+        "_winograd_block",
+        "_winograd_share",
+    } <= set(names)
+    row = r" +([\d.]+) +[\d.]+ s +([\d.]+) +[\d.]+ s"
+    for metric in ("variance explained", "reconstruction error", "test accuracy"):
+        ours, theirs = map(float, re.search(metric + row, result.stdout).groups())
+        assert ours == pytest.approx(theirs, rel=0.1)
+    pictures = list((tmp_path / "plots").iterdir())
+    assert len(pictures) == 5
+    assert all(picture.read_bytes().startswith(b"\x89PNG") for picture in pictures)
+
+
+@pytest.mark.parametrize("name", ["mnist", "fashion-mnist", "cifar10"])
+def test_data_set_that_cannot_be_downloaded(name, tmp_path):
+    with mock.patch("urllib.request.urlopen", side_effect=URLError("no network")):
+        result = invoke("demo", "--data", name, "--root", tmp_path)
+    assert result.exit_code == 1
+    assert re.fullmatch(
+        f"error: {name} could not be read from .* or downloaded: .*\n", result.output
+    )
+
+
+def test_mnist_loads_from_disk(real_data):
+    train, test = datasets.load(datasets.Name.MNIST, real_data)
+    assert (train.images.shape, test.labels.shape) == ((60_000, 1, 28, 28), (10_000,))
+    assert train.images.mean() == pytest.approx(0.1307, abs=1e-4)
+
+
+def test_colour_images_get_channels_first(tmp_path):
+    pixels = torch.randint(256, (3, 32, 32, 3), dtype=torch.uint8)
+    with mock.patch(
+        "torchvision.datasets.CIFAR10",
+        return_value=mock.Mock(data=pixels.numpy(), targets=[1, 2, 3]),
+    ):
+        train, _ = datasets.load(datasets.Name.CIFAR10, tmp_path)
+    assert torch.equal(train.images[1, 2], pixels[1, :, :, 2] / 255)
