@@ -1,12 +1,12 @@
 """Which random bits decide each unit of a Gibbs chain. Every back end follows this.
 
-Units come in groups of 64. In half-step t (2s for the hidden units of step s, then 2s + 1 for the
-visible ones), unit `64 * group + 16 * word + lane` takes the top 24 bits of word `word` of
-`philox((16 * group + lane, chain, t & WORD, t >> 32), seed)`. With those bits as an integer k, the
-unit is on if `(k + 0.5) / 2**24 < sigmoid(field)`.
+Half-step 2s samples the hidden units of step s, and half-step 2s + 1 the visible ones. Units come
+in draws of 32. In half-step t, unit `32 * draw + 16 * (word // 2) + 2 * lane + word % 2` takes the
+top 24 bits of word `word` of `philox((8 * draw + lane, chain, t & WORD, t >> 32), seed)`. With
+those bits as an integer k, the unit is on if `(k + 0.5) / 2**24 < sigmoid(field)`.
 """
 
-GROUP = 64
-COUNTERS_PER_GROUP = GROUP // 4
+DRAW = 32
+COUNTERS_PER_DRAW = DRAW // 4
 NOISE_BITS = 24
 NOISE_LEVELS = 1 << NOISE_BITS

@@ -22,6 +22,6 @@ def philox(counter: tuple[Any, Any, Any, Any], key: tuple[Any, Any]) -> tuple[An
     k0, k1 = key
     for _ in range(_ROUNDS):
         p0, p2 = (c0 & WORD) * _MULTIPLIERS[0], (c2 & WORD) * _MULTIPLIERS[1]
-        c0, c1, c2, c3 = (p2 >> 32) ^ c1 ^ k0, p2, (p0 >> 32) ^ c3 ^ k1, p0
+        c0, c1, c2, c3 = (p2 >> 32 & WORD) ^ c1 ^ k0, p2, (p0 >> 32 & WORD) ^ c3 ^ k1, p0
         k0, k1 = k0 + _KEY_STEPS[0], k1 + _KEY_STEPS[1]
     return c0 & WORD, c1 & WORD, c2 & WORD, c3 & WORD

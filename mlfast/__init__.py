@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mlfast import models, nn, ops
+from mlfast.nn import freeze, fuse, fusion_report
 from mlfast.ops.backends import use_backend
 from mlfast.training import EarlyStopping, History, Trainer
 
@@ -11,7 +12,19 @@ if TYPE_CHECKING:
     from mlfast.estimators import PCA
 
 __version__ = "0.1.0"
-__all__ = ["PCA", "EarlyStopping", "History", "Trainer", "models", "nn", "ops", "use_backend"]
+__all__ = [
+    "PCA",
+    "EarlyStopping",
+    "History",
+    "Trainer",
+    "freeze",
+    "fuse",
+    "fusion_report",
+    "models",
+    "nn",
+    "ops",
+    "use_backend",
+]
 
 
 def __getattr__(name: str) -> Any:

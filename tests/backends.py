@@ -18,13 +18,13 @@ ROOT = Path(__file__).parents[1]
 @contextlib.contextmanager
 def launches():
     """Yields a list that collects the name of every kernel launched."""
-    names, entry_point = [], threads._entry_point
+    names, run = [], threads.Job.run
 
-    def spy(kernel, signature):
-        names.append(kernel.__name__)
-        return entry_point(kernel, signature)
+    def spy(job, addresses):
+        names.append(job.kernel.__name__)
+        run(job, addresses)
 
-    with mock.patch.object(threads, "_entry_point", spy):
+    with mock.patch.object(threads.Job, "run", spy):
         yield names
 
 

@@ -7,7 +7,10 @@ from numba.core import cgutils, types
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.compiler.primitive import Lowering, primitive
 from mlfast.kernels.cpu.simd import VectorType, lanes, native_lanes, shuffle
-from mlfast.kernels.cpu.view import Layout, View, ViewType, vectors
+from mlfast.kernels.cpu.view import Layout, View, ViewType, emit_prefetch, vectors
+
+# A transposition walks more streams than the hardware's prefetcher can follow.
+_LOOK_AHEAD = 256  # bytes
 
 
 @primitive
@@ -24,6 +27,9 @@ def _transpose_square(source: ViewType, _: ViewType) -> Lowering:
 
         origin, destination = (Layout.unpack(builder, view) for view in views)
         rows = [builder.load(row_address(origin, row), align=1) for row in range(size)]
+        for row in range(size):
+            for view in (origin, destination):
+                emit_prefetch(builder, row_address(view, row), _LOOK_AHEAD)
         # Swap the off-diagonal blocks of ever larger squares: 2 x 2, 4 x 4, ...
         for block in (1 << level for level in range(size.bit_length() - 1)):
             upper = [size + i - block if i & block else i for i in range(size)]
@@ -41,7 +47,7 @@ def _transpose_square(source: ViewType, _: ViewType) -> Lowering:
 @jit
 def _runs_down_columns(matrix: View) -> bool:
     rows, columns = matrix.shape
-    return columns == 1 or (rows > 1 and matrix.strides[0] < matrix.strides[1])
+    return columns == 1 or (rows > 1 and abs(matrix.strides[0]) < abs(matrix.strides[1]))
 
 
 @jit
@@ -66,12 +72,13 @@ def copy(source: View, target: View) -> None:
             last = columns - width
             vectors(target[row, last:])[0] = vectors(source[row, last:])[0]
     elif has_vector_rows and source.strides[0] == 1 and rows >= width:
-        for row_start in range(0, rows, width):
-            for column_start in range(0, columns, width):
-                row, column = (
-                    _last_fit(row_start, width, rows),
-                    _last_fit(column_start, width, columns),
-                )
+        # Follow the lines of the matrix that is more spread out, so as to use each line at once.
+        follows_source = abs(source.strides[1]) > abs(target.strides[0])
+        outer, inner = (columns, rows) if follows_source else (rows, columns)
+        for outer_start in range(0, outer, width):
+            for inner_start in range(0, inner, width):
+                i, j = _last_fit(outer_start, width, outer), _last_fit(inner_start, width, inner)
+                row, column = (j, i) if follows_source else (i, j)
                 _transpose_square(source[row:, column:].T, target[row:, column:])
     else:
         for row in range(rows):
@@ -79,11 +86,19 @@ def copy(source: View, target: View) -> None:
                 target[row, column] = source[row, column]
 
 
+@jit
+def copy_stack(source: View, target: View) -> None:
+    """`copy` for three axes, of which the first or the second is looped over."""
+    if len(source) >= lanes(source) and (source.strides[0] == 1 or target.strides[0] == 1):
+        for row in range(source.shape[1]):
+            copy(source[:, row], target[:, row])
+    else:
+        for index in range(len(source)):
+            copy(source[index], target[index])
+
+
 @subroutine
-def clear(matrix: View) -> None:
-    """Fill a matrix with zeros."""
-    if matrix.shape[1] == 0:
-        return
+def _fill_with_zeros(matrix: View) -> None:
     if _runs_down_columns(matrix):
         matrix = matrix.T
     whole_vectors = matrix.shape[1] // lanes(matrix) if matrix.strides[1] == 1 else 0
@@ -92,3 +107,10 @@ def clear(matrix: View) -> None:
             vectors(matrix)[row, index] = 0
         for column in range(whole_vectors * lanes(matrix), matrix.shape[1]):
             matrix[row, column] = 0
+
+
+@jit
+def clear(matrix: View) -> None:
+    """Fill a matrix, which is often empty, with zeros."""
+    if matrix.shape[0] > 0 and matrix.shape[1] > 0:
+        _fill_with_zeros(matrix)

@@ -3,6 +3,7 @@
 import math
 
 from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.simd import (
     Vector,
     as_floats,
@@ -18,17 +19,19 @@ _LN2 = math.log(2)
 _LN2_HEAD = 355 / 512
 _LN2_TAIL = -2.1219444005469058277e-4
 
-_EXP_SERIES = tuple(1 / math.factorial(power) for power in range(14))
-_ATANH_SERIES = tuple(1 / (2 * power + 1) for power in range(16))
+_MOST_TERMS = 16
+_EXP_SERIES = tuple(1 / math.factorial(power) for power in range(_MOST_TERMS))
+_ATANH_SERIES = tuple(1 / (2 * power + 1) for power in range(_MOST_TERMS))
 
 
 @jit
 def _series(coefficients: tuple[float, ...], x: Vector) -> Vector:
-    """Sum a power series by Horner's rule. float32 needs only the first half of the terms."""
-    terms = len(coefficients) if float_format(x).mantissa_bits > 23 else len(coefficients) // 2
+    """Sum a power series by Horner's rule. float32 needs only its first 7 terms."""
+    terms = _MOST_TERMS if float_format(x).mantissa_bits > 23 else 7
     total = broadcast(coefficients[terms - 1], x)
-    for index in range(1, terms):
-        total = total * x + coefficients[terms - 1 - index]
+    for power in unrolled(_MOST_TERMS - 2, -1, -1):
+        if power < terms - 1:
+            total = total * x + coefficients[power]
     return total
 
 

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
-from mlfast.kernels.cpu.copy import clear, copy
+from mlfast.kernels.cpu.compiler.unroll import unrolled
+from mlfast.kernels.cpu.copy import clear, copy_stack
 from mlfast.kernels.cpu.memory import ceil_div, round_up
-from mlfast.kernels.cpu.simd import broadcast, lanes
+from mlfast.kernels.cpu.replay import temporary
+from mlfast.kernels.cpu.simd import broadcast, lanes, sum_lanes
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import launch
-from mlfast.kernels.cpu.view import View, vectors
+from mlfast.kernels.cpu.view import View, strided, vectors
 
 PANEL_REGISTERS = 2
 TALL_TILE = 6
@@ -42,14 +44,16 @@ def panels(matrix: View) -> View:
 
 def _tile_product(rows: int) -> Callable[[View, View, View, bool], None]:
     @jit
-    def product(left: View, panel: View, out: View, accumulate: bool) -> None:
-        tile = tuple(broadcast(0, panel) for _ in range(rows))
-        for k in range(len(panel)):
-            panel_row = panel[k]
-            tile = tuple(tile[row] + left[row, k] * panel_row for row in range(rows))
+    def product(lefts: View, rights: View, out: View, accumulate: bool) -> None:
+        tile = tuple(broadcast(0, out) for _ in range(rows))
+        for term in range(len(rights)):
+            left, panel = lefts[term], rights[term]
+            for k in range(len(panel)):
+                panel_row = panel[k]
+                tile = tuple(tile[row] + left[row, k] * panel_row for row in range(rows))
         if accumulate:
             tile = tuple(tile[row] + out[row] for row in range(rows))
-        for row in range(rows):
+        for row in unrolled(rows):
             out[row] = tile[row]
 
     return product
@@ -58,34 +62,68 @@ def _tile_product(rows: int) -> Callable[[View, View, View, bool], None]:
 _tall_product, _short_product = _tile_product(TALL_TILE), _tile_product(SHORT_TILE)
 
 
-@subroutine
-def multiply(left: View, panel: View, out: View, accumulate: bool) -> None:
-    """`out = left @ panel`, or `out += left @ panel`.
+@jit
+def multiply_sum(lefts: View, rights: View, out: View, accumulate: bool) -> None:
+    """`out = Σ lefts[t] @ rights[t]`, or `out +=` that.
 
-    left: (rows, depth) scalars, any strides. panel: (depth,) vectors. out: (rows,) vectors, where
-    rows is `tileable`.
+    lefts: (terms, rows, depth) scalars, any strides. rights: (terms, depth) vectors, a panel each.
+    out: (rows,) vectors, where rows is `tileable`.
     """
     row, rows = 0, len(out)
     while rows - row == TALL_TILE or rows - row >= TALL_TILE + SHORT_TILE:
-        _tall_product(left[row:], panel, out[row:], accumulate)
+        _tall_product(lefts[:, row:], rights, out[row:], accumulate)
         row += TALL_TILE
     while row < rows:
-        _short_product(left[row:], panel, out[row:], accumulate)
+        _short_product(lefts[:, row:], rights, out[row:], accumulate)
         row += SHORT_TILE
 
 
+@subroutine
+def multiply(left: View, panel: View, out: View, accumulate: bool) -> None:
+    """`multiply_sum` with one term."""
+    lefts = strided(left, (1, *left.shape), (0, *left.strides))
+    multiply_sum(lefts, strided(panel, (1, len(panel)), (0, panel.strides[0])), out, accumulate)
+
+
 @jit
-def _pack_panel(panel: int, matrices: View, packed: View) -> None:
+def _pack_panel(panel: int, matrices: View, packed: View, is_reversed: bool) -> None:
     width = packed.shape[3]
-    for index in range(len(matrices)):
-        columns = matrices[index, :, panel * width : (panel + 1) * width]
-        copy(columns, packed[panel, index])
-        clear(packed[panel, index, :, columns.shape[1] :])
+    source, target = matrices[:, :, panel * width : (panel + 1) * width], packed[panel]
+    count, depth, columns = source.shape
+    for index in range(count):
+        clear(target[index, :depth, columns:])
+        clear(target[index, depth:])
+    if is_reversed:
+        target = strided(target[count - 1], target.shape, (-target.strides[0], width, 1))
+    copy_stack(source, target)
 
 
-def pack_panels(matrices: Tensor, width: int) -> Tensor:
-    """Cut (count, depth, columns) into contiguous, zero-padded (panels, count, depth, width)."""
-    count, depth, columns = matrices.shape
-    packed = matrices.new_empty(ceil_div(columns, width), count, depth, width)
-    launch(_pack_panel, matrices, packed, tasks=len(packed), cost=4 * count * depth * width)
+def pack_panels(
+    matrices: Tensor, width: int, *, depth: int = 0, is_reversed: bool = False
+) -> Tensor:
+    """Cut (count, rows, columns) into contiguous (panels, count, max(rows, depth), width).
+
+    The padding is zeros. `is_reversed` reverses the order of the matrices.
+    """
+    count, rows, columns = matrices.shape
+    packed = temporary(matrices, ceil_div(columns, width), count, max(rows, depth), width)
+    launch(
+        _pack_panel, matrices, packed, is_reversed, tasks=len(packed), cost=4 * count * rows * width
+    )
     return packed
+
+
+@jit
+def _flag_panel(panel: int, packed: View, is_finite: View) -> None:
+    values = panels(packed[panel])
+    poison = broadcast(0, values)
+    for index in range(len(values)):
+        poison += 0 * values[index]
+    is_finite[panel] = sum_lanes(poison) == 0
+
+
+def finite_panels(packed: Tensor) -> Tensor:
+    """For each panel from `pack_panels`, 1 if it has no NaN or Inf."""
+    is_finite = temporary(packed, len(packed), dtype=torch.int64)
+    launch(_flag_panel, packed.flatten(1), is_finite, tasks=len(packed), cost=packed[0].numel())
+    return is_finite

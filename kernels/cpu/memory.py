@@ -3,11 +3,11 @@
 import ctypes
 import mmap
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
 
-CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 
 
@@ -21,6 +21,12 @@ def ceil_div(count: int, size: int) -> int:
 def round_up(count: int, size: int) -> int:
     """The smallest multiple of `size` that is at least `count`."""
     return ceil_div(count, size) * size
+
+
+def padded(vector: Tensor, multiple: int, value: float = 0) -> Tensor:
+    """`vector`, contiguous, and filled up to a multiple of this length."""
+    missing = -vector.shape[0] % multiple
+    return (F.pad(vector, (0, missing), value=value) if missing else vector).contiguous()
 
 
 def with_huge_pages(fresh: Tensor) -> Tensor:

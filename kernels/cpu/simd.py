@@ -260,6 +260,12 @@ def as_floats(vector: VectorType) -> Lowering:
     return _bitcast(VectorType(getattr(types, f"float{vector.scalar.bitwidth}"), vector.lanes))
 
 
+@primitive
+def split_lanes(vector: VectorType) -> Lowering:
+    """The low and then the high half of each 64-bit lane, as int32."""
+    return _bitcast(VectorType(types.int32, 2 * vector.lanes))
+
+
 # Across lanes
 
 

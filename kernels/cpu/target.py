@@ -5,6 +5,7 @@ import os
 import torch
 from llvmlite import binding
 
+CACHE_LINE = 64  # bytes
 CPU_NAME = binding.get_host_cpu_name()
 CPU_FEATURES = binding.get_host_cpu_features()
 

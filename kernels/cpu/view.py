@@ -1,8 +1,9 @@
 """Strided views of memory, as kernels see tensors.
 
 A view has `shape`, `strides` and `T`, and is indexed and sliced like a NumPy array, but never from
-the end. Its elements are scalars or vectors. Indices are checked if NUMBA_BOUNDSCHECK=1.
-Unlike Numba's arrays, views have one type for all layouts and test no index for its sign.
+the end or with a step. Its elements are scalars or vectors. Indices are checked if
+NUMBA_BOUNDSCHECK=1. Unlike Numba's arrays, views have one type for all layouts and test no index
+for its sign.
 """
 
 import math
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numba
+from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.imputils import lower_getattr
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
@@ -18,6 +20,7 @@ from numba.extending import make_attribute_wrapper, models, register_model
 
 from mlfast.kernels.cpu.compiler.primitive import Lowering, define, primitive
 from mlfast.kernels.cpu.simd import VectorType, coerce, native_lanes
+from mlfast.kernels.cpu.target import CACHE_LINE
 
 View: TypeAlias = Any  # for annotations: views exist only in compiled code
 
@@ -59,10 +62,11 @@ class Layout:
         return cls(data, *(cgutils.unpack_tuple(builder, sizes) for sizes in (shape, strides)))
 
     def pack(self, context: Any, builder: Any, kind: ViewType) -> Any:
-        sizes = [cgutils.pack_array(builder, sizes) for sizes in (self.shape, self.strides)]
-        return cgutils.make_anonymous_struct(
-            builder, [self.data, *sizes], context.get_value_type(kind)
-        )
+        view = builder.insert_value(context.get_value_type(kind)(ir.Undefined), self.data, 0)
+        for field, sizes in enumerate((self.shape, self.strides), 1):
+            for axis, size in enumerate(sizes):
+                view = builder.insert_value(view, size, (field, axis))
+        return view
 
 
 def _index_types(index: types.Type) -> tuple[types.Type, ...]:
@@ -73,25 +77,39 @@ def _rank_after(view: ViewType, index: types.Type) -> int:
     return view.ndim - sum(isinstance(kind, types.Integer) for kind in _index_types(index))
 
 
+def _pick(builder: Any, symbol: str, left: Any, right: Any) -> Any:
+    return builder.select(builder.icmp_signed(symbol, left, right), left, right)
+
+
 def _select(context: Any, builder: Any, view: Any, index_type: types.Type, index: Any) -> Layout:
     """Apply integers and slices to the leading axes of `view`."""
-    source, kinds = Layout.unpack(builder, view), _index_types(index_type)
+    kinds = _index_types(index_type)
     is_tuple = isinstance(index_type, types.BaseTuple)
     items = cgutils.unpack_tuple(builder, index, len(kinds)) if is_tuple else [index]
-    data, shape, strides = source.data, [], []
-    for kind, item, size, stride in zip(kinds, items, source.shape, source.strides, strict=False):
-        if isinstance(kind, types.SliceType):
-            start, stop, step = cgutils.unpack_tuple(builder, item, 3)
-            stop = builder.select(builder.icmp_signed("<", stop, size), stop, size)
-            span = builder.add(builder.sub(stop, start), builder.sub(step, _index(1)))
-            shape.append(builder.sdiv(span, step))
-            strides.append(builder.mul(stride, step))
-        else:
-            start = context.cast(builder, item, kind, types.intp)
+    data, shape, strides = builder.extract_value(view, 0), [], []
+    for axis in range(view.type.elements[1].count):
+        kind, stride = (
+            kinds[axis] if axis < len(kinds) else None,
+            builder.extract_value(view, (2, axis)),
+        )
+        if isinstance(kind, types.Integer):
+            start = context.cast(builder, items[axis], kind, types.intp)
             if numba.config.BOUNDSCHECK:
-                cgutils.do_boundscheck(context, builder, start, size)
-        data = builder.gep(data, [builder.mul(start, stride)])
-    return Layout(data, shape + source.shape[len(kinds) :], strides + source.strides[len(kinds) :])
+                cgutils.do_boundscheck(
+                    context, builder, start, builder.extract_value(view, (1, axis))
+                )
+        else:
+            size, start = builder.extract_value(view, (1, axis)), None
+            if kind is not None:
+                assert not kind.has_step
+                start, stop = (builder.extract_value(items[axis], field) for field in (0, 1))
+                size = builder.sub(_pick(builder, "<", stop, size), start)
+                size = _pick(builder, ">", size, _index(0))
+            shape.append(size)
+            strides.append(stride)
+        if start is not None:
+            data = builder.gep(data, [builder.mul(start, stride)])
+    return Layout(data, shape, strides)
 
 
 def _getitem(view: ViewType, index: types.Type) -> Lowering:
@@ -154,6 +172,40 @@ def vectors(view: ViewType, lanes: types.IntegerLiteral | None = None) -> Loweri
         return layout.pack(context, builder, result)
 
     return result, emit
+
+
+@primitive
+def strided(origin: ViewType, shape: types.BaseTuple, _: types.BaseTuple) -> Lowering:
+    """The view with this shape and these strides that starts where `origin` does. Unchecked."""
+    result = ViewType(origin.element, len(shape))
+
+    def emit(context: Any, builder: Any, value: Any, *sizes: Any) -> Any:
+        shape_and_strides = (cgutils.unpack_tuple(builder, part, result.ndim) for part in sizes)
+        return Layout(Layout.unpack(builder, value).data, *shape_and_strides).pack(
+            context, builder, result
+        )
+
+    return result, emit
+
+
+def emit_prefetch(builder: Any, address: Any, bytes_ahead: int) -> None:
+    """Emit a hint to fetch a cache line into L2. Any address is safe."""
+    line = builder.gep(builder.bitcast(address, cgutils.voidptr_t), [_index(bytes_ahead)])
+    signature = ir.FunctionType(ir.VoidType(), [line.type] + [cgutils.int32_t] * 3)
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [line, *map(cgutils.int32_t, (0, 2, 1))])  # read, into L2, data
+
+
+@primitive
+def prefetch(view: ViewType) -> Lowering:
+    """Start to fetch the first element of `view`, which need not exist."""
+    size = getattr(view.element, "lanes", 1) * view.scalar.bitwidth // 8
+
+    def emit(_: Any, builder: Any, value: Any) -> None:
+        for offset in range(0, size, CACHE_LINE):
+            emit_prefetch(builder, Layout.unpack(builder, value).data, offset)
+
+    return types.none, emit
 
 
 @primitive

@@ -8,42 +8,54 @@ from torch import Tensor, nn
 from mlfast import ops
 
 
-class ConvReLU2d(nn.Conv2d):
-    """`nn.Conv2d`, ReLU and optionally pooling, as one op.
+def conv_arguments(
+    conv: Any, input: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Any, ...]:
+    """What a stock convolution module would pass to its functional form."""
+    padding = conv.padding
+    if conv.padding_mode != "zeros":
+        input, padding = F.pad(input, conv._reversed_padding_repeated_twice, conv.padding_mode), 0
+    return input, weight, bias, conv.stride, padding, conv.dilation, conv.groups
 
-    Takes the arguments of `nn.Conv2d`, and `pool` and `pool_size` as in `ops.conv2d_relu`.
-    """
+
+class _ConvReLU(nn.Module):
+    _op: Any
 
     def __init__(
-        self,
-        *args: Any,
-        pool: str | None = None,
-        pool_size: int | tuple[int, int] = 2,
-        **kwargs: Any,
+        self, *args: Any, pool: str | None = None, pool_size: Any = 2, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
         self.pool, self.pool_size = pool, pool_size
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        padding: Any = self.padding
-        if self.padding_mode != "zeros":
-            input, padding = (
-                F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode),
-                0,
-            )
-        return ops.conv2d_relu(
-            input,
-            self.weight,
-            self.bias,
-            self.stride,
-            padding,
-            self.dilation,
-            self.groups,
-            residual=residual,
-            pool=self.pool,
-            pool_size=self.pool_size,
-        )
+        arguments = conv_arguments(self, input, self.weight, self.bias)  # type: ignore[arg-type]
+        return self._op(*arguments, residual=residual, pool=self.pool, pool_size=self.pool_size)
 
     def extra_repr(self) -> str:
         pooling = f", pool={self.pool!r}, pool_size={self.pool_size}" if self.pool else ""
         return super().extra_repr() + pooling
+
+
+class ConvReLU1d(_ConvReLU, nn.Conv1d):
+    """`nn.Conv1d`, ReLU and optionally pooling, as one op.
+
+    Takes the arguments of `nn.Conv1d`, and `pool` and `pool_size` as in `ops.conv1d_relu`.
+    """
+
+    _op = staticmethod(ops.conv1d_relu)
+
+
+class ConvReLU2d(_ConvReLU, nn.Conv2d):
+    """`nn.Conv2d`, ReLU and optionally pooling, as one op.
+
+    Takes the arguments of `nn.Conv2d`, and `pool` and `pool_size` as in `ops.conv2d_relu`.
+    """
+
+    _op = staticmethod(ops.conv2d_relu)
+
+
+class LinearReLU(nn.Linear):
+    """`nn.Linear` and ReLU, as one op."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return ops.linear_relu(input, self.weight, self.bias)

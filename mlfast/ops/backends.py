@@ -54,12 +54,22 @@ def use_backend(name: str) -> Iterator[None]:
         _request.backend = previous
 
 
+def is_transformed() -> bool:
+    """Whether something is at work that needs standard operators.
+
+    A custom op's derivative is lost on torch.func and forward-mode AD, in part silently.
+    """
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch.compiler.is_exporting()
+        or torch.jit.is_tracing()
+    )
+
+
 def _general_obstacle(tensors: tuple[Tensor | None, ...]) -> str | None:
-    # A custom op's derivative is lost on torch.func and forward-mode AD, in part silently.
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "a function transform is active"
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
-        return "an export needs standard operators"
+    if is_transformed():
+        return "a function transform or an export is active"
     for tensor in tensors:
         if tensor is None:
             continue

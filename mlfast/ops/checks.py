@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 
-def check_tensors(**tensors: Tensor | None) -> None:
-    """Require dense tensors on one device. Only the first must be present."""
+def check_tensors(*, optional: tuple[str, ...] = (), **tensors: Tensor | None) -> None:
+    """Require dense tensors on one device. Those named in `optional` may be None."""
     first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
-        if tensor is None and name != first_name:
+        if tensor is None and name in optional:
             continue
         if not isinstance(tensor, Tensor) or not isinstance(first, Tensor):
             raise TypeError(f"{name} must be a Tensor, got {type(tensor).__name__}")

@@ -84,7 +84,7 @@ def check_observations(
     x: Tensor, weights: Tensor | None, correction: int
 ) -> tuple[Tensor, Tensor | None]:
     """Check the arguments. Returns `x` in working precision, and each row's share of the weight."""
-    check_tensors(x=x, weights=weights)
+    check_tensors(x=x, weights=weights, optional=("weights",))
     check_real("x", x)
     if x.ndim < 2:
         raise ValueError(f"x must be (..., observations, features), got {tuple(x.shape)}")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mlfast.kernels.gibbs_noise import COUNTERS_PER_GROUP, GROUP, NOISE_BITS, NOISE_LEVELS
+from mlfast.kernels.gibbs_noise import COUNTERS_PER_DRAW, DRAW, NOISE_BITS, NOISE_LEVELS
 from mlfast.kernels.philox import WORD, philox
 from mlfast.ops.backends import runs_kernel
 from mlfast.ops.checks import check_count, check_values
@@ -15,12 +15,13 @@ from mlfast.ops.registry import kernel_op, public_op
 def _sample(fields: Tensor, seed: Tensor, half_step: int) -> Tensor:
     """Sample units with the random bits that `mlfast.kernels.gibbs_noise` assigns to them."""
     chains, units = fields.shape
-    groups = (units + GROUP - 1) // GROUP
-    lane = torch.arange(groups * COUNTERS_PER_GROUP, device=fields.device).view(groups, -1)
+    draws = (units + DRAW - 1) // DRAW
+    lane = torch.arange(draws * COUNTERS_PER_DRAW, device=fields.device).view(draws, -1)
     chain = torch.arange(chains, device=fields.device)[:, None, None]
     when = torch.full_like(chain, half_step)
     words = philox((lane, chain, when & WORD, when >> 32), (seed[0], seed[1]))
-    level = (torch.cat(words, dim=2).flatten(1)[:, :units] >> (32 - NOISE_BITS)).to(fields.dtype)
+    pairs = [torch.stack(pair, dim=3) for pair in (words[:2], words[2:])]
+    level = (torch.cat(pairs, dim=2).flatten(1)[:, :units] >> (32 - NOISE_BITS)).to(fields.dtype)
     return ((level + 0.5) * torch.exp(-fields) < (NOISE_LEVELS - level) - 0.5).to(fields.dtype)
 
 

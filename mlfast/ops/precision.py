@@ -20,7 +20,15 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
 
 def is_autocast(tensor: Tensor) -> bool:
     """Whether autocast is on for this tensor's device."""
+    if tensor.is_cpu:
+        return torch.is_autocast_enabled("cpu")
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
+def autocast_obstacle(tensor: Tensor) -> str | None:
+    """For `runs_kernel`, in ops that follow autocast as torch's do."""
+    is_lowered = is_autocast(tensor) and tensor.dtype != torch.float64
+    return "autocast asks for half precision" if is_lowered else None
 
 
 def full_precision(tensor: Tensor) -> AbstractContextManager[Any]:

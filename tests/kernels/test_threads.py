@@ -16,7 +16,7 @@ def count_runs(task, runs, ordinals, tally):
     ordinals[task] = tally[0]
 
 
-@pytest.mark.parametrize("cost", [1, 10**4, BETWEEN_SIGNALS // 10])
+@pytest.mark.parametrize("cost", [1, 10**4, 10**6])
 @pytest.mark.parametrize("count", [1, 3])
 def test_each_task_runs_once_with_its_own_threads_scratch(cost, count):
     runs, ordinals = torch.zeros(2, 1003, dtype=torch.int64)
@@ -40,6 +40,7 @@ def test_long_work_returns_to_python():
             count_runs, runs, ordinals, Scratch(torch.int64, (1,)), tasks=8, cost=BETWEEN_SIGNALS
         )
     assert pool.call_count == 8
+    assert runs.tolist() == [1] * 8
 
 
 @jit

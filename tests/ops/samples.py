@@ -84,7 +84,7 @@ def conv_kinks(pool=None, pool_size=2, **arguments):
 
 
 _CONV = {
-    "tiny": lambda: _conv(2, 5, 2, (4, 5), padding=1, pool="max", residual=True),
+    "tiny": lambda: _conv(2, 8, 2, (4, 5), padding=1, pool="max", residual=True),
     "winograd": lambda: _conv(3, 16, 32, (12, 16), padding=1),
     "odd sizes": lambda: _conv(2, 19, 21, (13, 38), padding=(0, 1), bias=False),
     "one pixel": lambda: _conv(5, 8, 8, (1, 1), padding=1),
@@ -93,9 +93,62 @@ _CONV = {
     "many strips": lambda: _conv(40, 8, 16, (15, 15), padding=1, pool="max"),
     "residual": lambda: _conv(2, 8, 24, (9, 9), padding=1, residual=True),
     "large pool": lambda: _conv(2, 8, 8, (11, 11), pool="max", pool_size=(3, 2)),
+    "5 x 5": lambda: _conv(3, 28, 20, (9, 37), (5, 5), padding=2, pool="max"),
+    "5 x 5, narrow": lambda: _conv(2, 24, 8, (7, 6), (5, 5)),
+    "5 x 5, few channels": lambda: _conv(3, 6, 16, (14, 14), (5, 5), padding=2, pool="max"),
     "first layer": lambda: _conv(20, 1, 32, (28, 28), padding=1, pool="max"),
     "strided": lambda: _conv(2, 3, 20, (30, 75), (7, 5), stride=(2, 3), padding=(3, 1), pool="avg"),
     "same, even kernel": lambda: _conv(2, 2, 5, (6, 7), (2, 4), padding="same"),
+}
+
+
+_PLAIN_CONV = {
+    "tiny": lambda: _conv(2, 8, 3, (4, 5), padding=1),
+    "winograd": lambda: _conv(3, 20, 40, (12, 9), padding=1, bias=False),
+    "few tiles": lambda: _conv(1, 33, 100, (7, 7), padding=1),
+    "first layer": lambda: _conv(2, 3, 20, (9, 70), (5, 5), padding=2),
+    "1 x 1": lambda: _conv(2, 70, 20, (5, 5), (1, 1)),
+}
+
+
+def _signal(*sizes, length, kernel, **options):
+    tensors = _conv(*sizes, (1, length), (1, kernel)).tensors
+    return Sample({key: t.squeeze(2) if t.ndim == 4 else t for key, t in tensors.items()}, options)
+
+
+def _stock_conv1d_relu(pool=None, pool_size=2, **arguments):
+    activation = F.conv1d(**arguments).relu()
+    return (
+        {"max": F.max_pool1d, "avg": F.avg_pool1d}[pool](activation, pool_size)
+        if pool
+        else activation
+    )
+
+
+_CONV_1D = {
+    "tiny": lambda: _signal(2, 3, 4, length=9, kernel=3, pool="max"),
+    "same": lambda: _signal(2, 9, 5, length=40, kernel=4, padding="same"),
+    "strided": lambda: _signal(3, 2, 7, length=50, kernel=5, stride=3, pool="avg", pool_size=3),
+}
+
+
+def _linear(*shape, bias=True):
+    *batch, features, outputs = shape
+    tensors = {
+        "input": randn(*batch, features),
+        "weight": randn(outputs, features) / math.sqrt(features),
+    }
+    return Sample(tensors | ({"bias": randn(outputs)} if bias else {}))
+
+
+def _linear_kinks(**tensors):
+    return F.linear(**tensors).abs() < 1e-4
+
+
+_LINEAR = {
+    "tiny": lambda: _linear(3, 5, 4),
+    "batch axes": lambda: _linear(4, 9, 33, 17, bias=False),
+    "many blocks": lambda: _linear(301, 530, 290),
 }
 
 
@@ -205,6 +258,14 @@ def _rbm_samples(**options):
 
 OPS = [
     Op("conv2d_relu", _CONV, stock_conv2d_relu, ambiguous=conv_kinks),
+    Op("conv2d", _PLAIN_CONV, F.conv2d),
+    Op("conv1d_relu", _CONV_1D, _stock_conv1d_relu),
+    Op(
+        "linear_relu",
+        _LINEAR,
+        lambda **tensors: F.linear(**tensors).relu(),
+        ambiguous=_linear_kinks,
+    ),
     Op("covariance", _COVARIANCE, _stock_covariance),
     Op("eigh", _EIGH, _stock_eigh, slack=EIGENVECTOR_SLACK, is_symmetric=True),
     Op("pca", _PCA, _stock_pca, slack=EIGENVECTOR_SLACK),

@@ -319,9 +319,9 @@ def test_function_transforms(op):
     )
 
 
-@each(DIFFERENTIABLE)
-def test_sees_writes_that_leave_the_version_unchanged(op, backend):
-    (tensors, options), (others, _) = make(op), make(op)
+@each_sample(DIFFERENTIABLE)
+def test_sees_writes_that_leave_the_version_unchanged(op, name, backend):
+    (tensors, options), (others, _) = make(op, name), make(op, name)
     op(tensors, options)
     for key, tensor in tensors.items():
         tensor.data.copy_(others[key])

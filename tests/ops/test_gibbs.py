@@ -88,11 +88,11 @@ def test_generator_leaves_the_global_state_alone():
 
 @pytest.mark.kernel
 def test_long_run_returns_to_python_without_changing_the_chain():
-    arguments = torch.rand(70, 100), *model(100, 70), 9
+    arguments = torch.rand(70, 100), *model(100, 70), 2 * kernel.REFRESH_STEPS + 5
     expected = ops.gibbs(*arguments, generator=torch.Generator())
     with mock.patch.object(kernel, "BETWEEN_SIGNALS", 1), on_backend("numba") as names:
         assert_identical(ops.gibbs(*arguments, generator=torch.Generator()), expected)
-    assert names.count("_run_chains") == 9
+    assert names.count("_run_chains") == 3
 
 
 @pytest.mark.parametrize("kind", [torch.bool, torch.uint8, torch.int64, torch.float64], ids=str)

@@ -6,14 +6,16 @@ stay as IR, and a kernel is optimised once, as a whole, which compiles several t
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from numba.core import cgutils, compiler, types
 from numba.core.codegen import CodeLibrary
 from numba.core.registry import cpu_target
+from numba.extending import models, register_model
 
-from mlfast.kernels.cpu.compiler.primitive import Lowering, define
-from mlfast.kernels.cpu.compiler.unroll import unroll_tuples
+from mlfast.kernels.cpu.compiler.primitive import Lowering, define, primitive
+from mlfast.kernels.cpu.compiler.unroll import unroll
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -45,6 +47,25 @@ class IrLibrary(CodeLibrary):
         raise NotImplementedError("only whole kernels are assembled")
 
 
+def _integer_choice(symbol: str) -> Callable[..., Any]:
+    @primitive
+    def choose(*kinds: types.Integer) -> Lowering:
+        def emit(context: Any, builder: Any, *values: Any) -> Any:
+            a, b = (
+                context.cast(builder, *pair, types.intp) for pair in zip(values, kinds, strict=True)
+            )
+            return builder.select(builder.icmp_signed(symbol, a, b), a, b)
+
+        assert all(isinstance(kind, types.Integer) for kind in kinds)
+        return types.intp, emit
+
+    return choose
+
+
+# In kernels these take two integers. Numba's own compile a function for each pair of literals.
+_BUILTINS = {"min": _integer_choice("<"), "max": _integer_choice(">")}
+
+
 @functools.cache
 def lower(function: Callable[..., Any], arguments: tuple[types.Type, ...]) -> Any:
     """Type `function` for `arguments` and emit its IR. Returns Numba's CompileResult."""
@@ -55,7 +76,7 @@ def lower(function: Callable[..., Any], arguments: tuple[types.Type, ...]) -> An
     return compiler.compile_extra(
         cpu_target.typing_context,
         cpu_target.target_context,
-        unroll_tuples(function),
+        unroll(function, _BUILTINS),
         arguments,
         return_type=None,
         flags=flags,
@@ -64,35 +85,63 @@ def lower(function: Callable[..., Any], arguments: tuple[types.Type, ...]) -> An
     )
 
 
-def _register(function: Function, attribute: str) -> Function:
-    def rule(*arguments: types.Type) -> Lowering:
-        # One copy serves all values of a constant argument: LLVM folds it when it inlines.
-        callee = lower(function, tuple(map(types.unliteral, arguments)))
-        callee.library.get_function(callee.fndesc.mangled_name).attributes.add(attribute)
+@dataclass(frozen=True)
+class Constant:
+    """A kernel argument that is part of the signature: each value compiles a kernel of its own."""
 
-        def emit(context: Any, builder: Any, *values: Any) -> Any:
-            context.add_linking_libs([callee.library])
-            status, result = context.call_internal_no_propagate(
-                builder, callee.fndesc, callee.signature, values
-            )
-            with cgutils.if_unlikely(builder, status.is_error):
-                context.call_conv.return_status_propagate(builder, status)
-            return result
+    value: int
 
-        return callee.signature.return_type, emit
 
-    define(function, rule)
-    return function
+class ConstantType(types.Dummy):
+    """The type of one `Constant`."""
+
+    def __init__(self, value: int) -> None:
+        self.value = value
+        super().__init__(f"Constant({value})")
+
+
+register_model(ConstantType)(models.OpaqueModel)
+
+
+def _call(function: Callable[..., Any], attribute: str, *arguments: types.Type) -> Lowering:
+    # One copy serves all values of a literal argument: LLVM folds it when it inlines.
+    callee = lower(function, tuple(map(types.unliteral, arguments)))
+    callee.library.get_function(callee.fndesc.mangled_name).attributes.add(attribute)
+
+    def emit(context: Any, builder: Any, *values: Any) -> Any:
+        context.add_linking_libs([callee.library])
+        status, result = context.call_internal_no_propagate(
+            builder, callee.fndesc, callee.signature, values
+        )
+        with cgutils.if_unlikely(builder, status.is_error):
+            context.call_conv.return_status_propagate(builder, status)
+        return result
+
+    return callee.signature.return_type, emit
 
 
 def jit(function: Function) -> Function:
     """Let kernels call `function`, inlined, and let `launch` run it as a kernel.
 
-    `tuple(... for i in range(CONSTANT))` is unrolled at compile time. Arguments are positional.
+    Arguments are positional. See `unroll` for the loops that are written out at compile time.
     """
-    return _register(function, "alwaysinline")
+    define(function, functools.partial(_call, function, "alwaysinline"))
+    return function
 
 
 def subroutine(function: Function) -> Function:
     """Like `jit`, but never inlined: for large functions with several callers."""
-    return _register(function, "noinline")
+    define(function, functools.partial(_call, function, "noinline"))
+    return function
+
+
+def specialized(make: Callable[[int], Callable[..., Any]]) -> Callable[..., Any]:
+    """Return `f`, where `f(constant, ...)` calls the `jit` function `make(constant.value)`."""
+    make = functools.cache(make)
+
+    @primitive
+    def call(constant: ConstantType, *arguments: types.Type) -> Lowering:
+        result, emit = _call(make(constant.value), "alwaysinline", *arguments)
+        return result, lambda context, builder, _, *values: emit(context, builder, *values)
+
+    return call

@@ -1,6 +1,7 @@
-"""Compile-time unrolling of `tuple(expression for name in range(CONSTANT))`.
+"""Unrolling at compile time, of `for i in unrolled(N):` and of `tuple(... for i in range(N))`.
 
-Numba cannot build a tuple in a loop, and only a tuple keeps a tile of vectors in registers.
+Numba cannot build a tuple in a loop, and only a tuple keeps a tile of vectors in registers. LLVM's
+own unroller is off, because it also unrolls short loops of unknown length, which slows them.
 """
 
 import ast
@@ -9,6 +10,8 @@ import inspect
 import textwrap
 from collections.abc import Callable
 from typing import Any
+
+unrolled = range  # its arguments must be constants; the loop may not `break` or `continue`
 
 
 class _Substitute(ast.NodeTransformer):
@@ -23,26 +26,37 @@ class _Unroll(ast.NodeTransformer):
     def __init__(self, constants: dict[str, Any]) -> None:
         self.constants = constants
 
+    def _copies(self, template: ast.AST, name: str, values: ast.expr) -> list[Any]:
+        return [
+            self.visit(_Substitute(name, value).visit(copy.deepcopy(template)))
+            for value in eval(ast.unparse(values), self.constants)
+        ]
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         match node:
             case ast.Call(
                 ast.Name("tuple"),
                 [ast.GeneratorExp(element, [ast.comprehension(ast.Name(name), values, [])])],
             ):
-                items = [
-                    self.visit(_Substitute(name, value).visit(copy.deepcopy(element)))
-                    for value in eval(ast.unparse(values), self.constants)
-                ]
-                return ast.copy_location(ast.Tuple(items, ast.Load()), node)
+                return ast.copy_location(
+                    ast.Tuple(self._copies(element, name, values), ast.Load()), node
+                )
+        return self.generic_visit(node)
+
+    def visit_For(self, node: ast.For) -> ast.AST | list[ast.stmt]:
+        match node:
+            case ast.For(ast.Name(name), ast.Call(ast.Name("unrolled")) as values, body):
+                blocks = self._copies(ast.Module(body, []), name, values)
+                return [statement for block in blocks for statement in block.body]
         return self.generic_visit(node)
 
 
-def unroll_tuples(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a copy of `function` with each tuple comprehension written out."""
+def unroll(function: Callable[..., Any], builtins: dict[str, Any]) -> Callable[..., Any]:
+    """Return a copy of `function` with those loops written out, and these built-ins replaced."""
     lines, first_line = inspect.getsourcelines(function)
     tree: Any = ast.parse(textwrap.dedent("".join(lines)))
     tree.body[0].decorator_list = []
     ast.increment_lineno(tree, first_line - 1)
-    scope = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
+    scope = builtins | function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
     exec(compile(_Unroll(scope).visit(tree), inspect.getfile(function), "exec"), scope)
     return scope[function.__name__]

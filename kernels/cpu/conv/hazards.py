@@ -6,8 +6,7 @@ reads only zeros would be noise, which ReLU's gradient then treats as a signal.
 """
 
 from mlfast.kernels.cpu.compiler.jit import jit
-from mlfast.kernels.cpu.conv.strips import TILE
-from mlfast.kernels.cpu.conv.winograd import KERNEL
+from mlfast.kernels.cpu.conv.winograd import SPAN
 from mlfast.kernels.cpu.functions import magnitude
 from mlfast.kernels.cpu.simd import broadcast, float_format, max_lane, maximum
 from mlfast.kernels.cpu.view import View, vectors
@@ -17,7 +16,8 @@ UNSAFE = -1
 # The largest safe ratio, as a power of two, of a tile's inputs to those of one of its outputs.
 ACTIVATION_RANGE = 10  # leaves errors of about 1e-4 of that output's scale in float32
 ANY_RANGE = 2047  # for gradients, where small values beside large ones are normal and harmless
-NO_RANGE = -ANY_RANGE  # makes every tile unsafe
+NO_RANGE = -1  # makes every tile unsafe
+_ABOVE_ALL = (1 << 63) - 1
 _HEADROOM = 32  # powers of two below overflow, for the transforms' gain and the weights
 
 
@@ -34,22 +34,43 @@ def measure_pixels(window: View, peaks: View) -> None:
 
 
 @jit
-def inspect_tile(window: View, peaks: View, rows: int, columns: int, safe_range: int) -> int:
-    """Return `UNSAFE`, or else bits 4 * row + column for the outputs that read only zeros."""
-    number = float_format(window)
-    largest, zeros = 0, 0
-    smallest = overflow = (2 * number.exponent_bias - _HEADROOM) << number.mantissa_bits
-    for row in range(TILE):
-        for column in range(TILE):
-            peak = 0
-            for i in range(KERNEL):
-                for j in range(KERNEL):
-                    peak = max(peak, peaks[row + i, column + j])
-            largest = max(largest, peak)
-            if row < rows and column < columns:
-                if peak == 0:
-                    zeros |= 1 << (TILE * row + column)
-                else:
-                    smallest = min(smallest, peak)
-    is_safe = largest < overflow and (largest - smallest) >> number.mantissa_bits < safe_range
-    return zeros if is_safe else UNSAFE
+def _extremes(peaks: View) -> tuple[int, int, int]:
+    """The largest peak, the smallest that is not 0, and how many are 0."""
+    largest, smallest, zeros = 0, _ABOVE_ALL, 0
+    for row in range(peaks.shape[0]):
+        for column in range(peaks.shape[1]):
+            peak = peaks[row, column]
+            largest, smallest = max(largest, peak), min(smallest, peak if peak else _ABOVE_ALL)
+            zeros += peak == 0
+    return largest, smallest, zeros
+
+
+@jit
+def inspect_tile(
+    window: View, peaks: View, tile: int, rows: int, columns: int, safe_range: int
+) -> int:
+    """Return `UNSAFE`, or else bits `tile * row + column` for the outputs that read only zeros.
+
+    Only the first `rows` x `columns` outputs exist.
+    """
+    number, kernel = float_format(window), SPAN - tile + 1
+    largest, smallest, zero_pixels = _extremes(peaks[:, :SPAN])
+    if (
+        largest >> number.mantissa_bits >= 2 * number.exponent_bias - _HEADROOM
+        or safe_range == NO_RANGE
+    ):
+        return UNSAFE
+    if largest == 0:
+        return (1 << tile * tile) - 1
+    if (largest - smallest) >> number.mantissa_bits < safe_range and zero_pixels < kernel * kernel:
+        return 0
+
+    zero_outputs = 0
+    for row in range(rows):
+        for column in range(min(tile, columns)):
+            peak = _extremes(peaks[row : row + kernel, column : column + kernel])[0]
+            if peak == 0:
+                zero_outputs |= 1 << (tile * row + column)
+            elif (largest - peak) >> number.mantissa_bits >= safe_range:
+                return UNSAFE
+    return zero_outputs

@@ -1,24 +1,34 @@
-"""The three passes of conv + ReLU + pool, on torch's (image, channel, row, column) tensors."""
+"""The three passes of a fused convolution, on torch's (image, channel, row, column) tensors."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mlfast.kernels.cpu.conv import epilogue, hazards
+from mlfast.kernels.cpu.conv import epilogue, hazards, weight_gradient, winograd
 from mlfast.kernels.cpu.conv.epilogue import Sink
-from mlfast.kernels.cpu.conv.forward import convolve_direct, convolve_winograd
+from mlfast.kernels.cpu.conv.forward import (
+    Filters,
+    Layer,
+    convolve_direct,
+    convolve_folded,
+    convolve_winograd,
+    transform_filters,
+)
 from mlfast.kernels.cpu.conv.strips import Geometry, Grid, Source, make_grid
-from mlfast.kernels.cpu.conv.weight_gradient import weight_gradient_direct, weight_gradient_winograd
-from mlfast.kernels.cpu.matmul import pack_panels, panel_width
-from mlfast.kernels.cpu.memory import round_up, with_huge_pages
+from mlfast.kernels.cpu.matmul import finite_panels, pack_panels, panel_width
+from mlfast.kernels.cpu.memory import padded, round_up, with_huge_pages
+from mlfast.kernels.cpu.replay import replayed
 from mlfast.kernels.cpu.target import lane_count
+from mlfast.kernels.cpu.threads import Scratch
 
 _ACTIVATIONS = {
-    None: epilogue.RELU,
+    "none": epilogue.IDENTITY,
+    "relu": epilogue.RELU,
     "max": epilogue.RELU_MAX_POOL,
     "avg": epilogue.RELU_AVERAGE_POOL,
 }
+_DIRECT_STRIP_ROWS = 4
 
 
 class Plan(NamedTuple):
@@ -26,45 +36,93 @@ class Plan(NamedTuple):
 
     geometry: Geometry
     size: tuple[int, int]  # of the convolution, before pooling
-    pool: str | None  # over 2 x 2 windows
-    winograd: bool
+    activation: str  # "none", "relu", or ReLU and 2 x 2 pooling: "max" or "avg"
+    is_winograd: bool
 
-    def grid(self, images: int) -> Grid:
-        return make_grid(images, *self.size)
+    def grid(self, images: int, size: tuple[int, int]) -> Grid:
+        tile = (
+            winograd.tile_size(self.geometry.kernel[0]) if self.is_winograd else _DIRECT_STRIP_ROWS
+        )
+        return make_grid(images, *size, tile)
 
-    def scaled_for_pooling(self, gradient: Tensor) -> Tensor:
-        """Masks only route gradient, so an average's factor is applied here, to a small tensor."""
-        return gradient / 4 if self.pool == "avg" else gradient
+    def source(self, gradient: Tensor, mask: Tensor) -> Source:
+        return Source(_pixels(gradient), mask, self.activation in ("max", "avg"))
+
+    @property
+    def gradient_divisor(self) -> int:
+        """Masks only route gradient, so an average's factor is applied to something smaller."""
+        return 4 if self.activation == "avg" else 1
 
 
 def _pixels(images: Tensor) -> Tensor:
     return images.permute(0, 2, 3, 1)
 
 
-def _absent(dtype: torch.dtype) -> Tensor:
-    return torch.empty(0, 0, 0, 0, dtype=dtype, device="cpu")
+def _absent(dtype: torch.dtype, ndim: int) -> Tensor:
+    return torch.empty((0,) * ndim, dtype=dtype, device="cpu")
 
 
-def _pack_taps(weight: Tensor) -> Tensor:
-    return pack_panels(weight.permute(2, 3, 1, 0).flatten(0, 1), panel_width(weight.dtype))
+def _by_tap(weight: Tensor) -> Tensor:
+    """A weight as (taps, in, out). This is a view of either of torch's layouts."""
+    return weight.permute(2, 3, 1, 0).flatten(0, 1)
+
+
+def _pack(matrices: Tensor, plan: Plan, is_mirrored: bool) -> Filters:
+    dtype, depth = matrices.dtype, 0
+    if plan.is_winograd or is_mirrored:  # transforms and masks take channels as whole vectors
+        depth = round_up(matrices.shape[1], lane_count(dtype))
+    taps = pack_panels(matrices, panel_width(dtype), depth=depth, is_reversed=is_mirrored)
+    return Filters(
+        taps,
+        _absent(dtype, 5),
+        finite_panels(taps) if plan.is_winograd else _absent(torch.int64, 1),
+    )
+
+
+def prepare(weight: Tensor, plan: Plan) -> Filters:
+    """Do once all that `forward` does to a weight."""
+    filters = _pack(_by_tap(weight), plan, is_mirrored=False)
+    if not plan.is_winograd:
+        return filters
+    return filters._replace(transformed=transform_filters(filters.taps, weight.shape[1]))
 
 
 def _sink(
-    out: Tensor, mask: Tensor, bias: Tensor | None, residual: Tensor | None, activation: int
+    out: Tensor, mask: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str
 ) -> Sink:
-    channels = out.shape[1]
-    padded_bias = out.new_zeros(round_up(channels, lane_count(out.dtype)))
-    if bias is not None:
-        padded_bias[:channels] = bias
-    addend = _absent(out.dtype) if residual is None else _pixels(residual)
+    zeros = Scratch(out.dtype, (round_up(out.shape[1], lane_count(out.dtype)),))
+    addend = _absent(out.dtype, 4) if residual is None else _pixels(residual)
     return Sink(
-        _pixels(with_huge_pages(out)), with_huge_pages(mask), padded_bias, addend, activation
+        _pixels(out), mask, zeros if bias is None else bias, addend, _ACTIVATIONS[activation]
     )
+
+
+@replayed
+def _forward(
+    input: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    plan: Plan,
+    out: Tensor,
+    mask: Tensor,
+    *weight: Tensor,
+) -> None:
+    layer = Layer(
+        Source(_pixels(input), _absent(torch.uint8, 4), False),
+        Filters(*weight) if len(weight) > 1 else _pack(weight[0], plan, is_mirrored=False),
+        _sink(out, mask, bias, residual, plan.activation),
+        plan.geometry,
+        plan.grid(len(out), plan.size),
+    )
+    if plan.is_winograd:
+        convolve_winograd(layer, hazards.ACTIVATION_RANGE)
+    else:
+        convolve_direct(layer)
 
 
 def forward(
     input: Tensor,
-    weight: Tensor,
+    weight: Tensor | Filters,
     bias: Tensor | None,
     residual: Tensor | None,
     plan: Plan,
@@ -72,37 +130,52 @@ def forward(
     mask: Tensor,
 ) -> None:
     """Fill `out`, and `mask` (see `Sink.mask`) unless it has no images."""
-    source = Source(_pixels(input), _absent(torch.uint8), False)
-    sink = _sink(out, mask, bias, residual, _ACTIVATIONS[plan.pool])
-    arguments = source, _pack_taps(weight), plan.geometry, plan.grid(len(input)), sink
-    if plan.winograd:
-        convolve_winograd(*arguments, hazards.ACTIVATION_RANGE)
+    if bias is not None:
+        bias = padded(bias, lane_count(bias.dtype))
+    weights = weight if isinstance(weight, Filters) else (_by_tap(weight),)
+    _forward(input, bias, residual, plan, with_huge_pages(out), with_huge_pages(mask), *weights)
+
+
+@replayed
+def _input_gradient(
+    gradient: Tensor, mask: Tensor, matrices: Tensor, plan: Plan, out: Tensor
+) -> None:
+    (kernel, stride, (top, left)), (images, _, rows, columns) = plan.geometry, out.shape
+    layer = Layer(
+        plan.source(gradient, mask),
+        _pack(matrices, plan, is_mirrored=True),
+        _sink(out, mask.new_empty(0, rows, columns, 0), None, None, "none"),
+        Geometry(kernel, stride, (kernel[0] - 1 - top, kernel[1] - 1 - left)),
+        plan.grid(images, (rows, columns)),
+    )
+    if plan.is_winograd:
+        convolve_winograd(layer, hazards.ANY_RANGE)
     else:
-        convolve_direct(*arguments)
+        convolve_folded(layer)
 
 
 def input_gradient(gradient: Tensor, mask: Tensor, weight: Tensor, plan: Plan, out: Tensor) -> None:
-    """Fill `out` by convolving `gradient` with the mirrored weight. For Winograd plans only."""
-    kernel, stride, (top, left) = plan.geometry
-    geometry = Geometry(kernel, stride, (kernel[0] - 1 - top, kernel[1] - 1 - left))
-    convolve_winograd(
-        Source(_pixels(gradient), mask, plan.pool is not None),
-        plan.scaled_for_pooling(_pack_taps(weight.transpose(0, 1)).flip(1)),
-        geometry,
-        make_grid(len(out), *out.shape[2:]),
-        _sink(out, mask.new_empty(0, *out.shape[2:], 0), None, None, epilogue.IDENTITY),
-        hazards.ANY_RANGE,
+    """Fill `out` by convolving `gradient` with the mirrored weight. For stride 1 only."""
+    if plan.gradient_divisor != 1:
+        weight = weight / plan.gradient_divisor
+    matrices = (
+        _by_tap(weight).mT if plan.is_winograd else weight.flip(3).permute(2, 0, 3, 1).flatten(2)
     )
+    _input_gradient(gradient, mask, matrices, plan, with_huge_pages(out))
 
 
+@replayed
 def parameter_gradients(
     gradient: Tensor, mask: Tensor, input: Tensor, plan: Plan, weight_out: Tensor, bias_out: Tensor
 ) -> None:
     """Fill `weight_out` and `bias_out`."""
-    method = weight_gradient_winograd if plan.winograd else weight_gradient_direct
-    source = Source(_pixels(gradient), mask, plan.pool is not None)
-    taps, bias = method(_pixels(input), source, plan.geometry, plan.grid(len(input)))
-    weight_out.copy_(
-        plan.scaled_for_pooling(taps).unflatten(0, plan.geometry.kernel).permute(3, 2, 0, 1)
+    weight_gradient.parameter_gradients(
+        _pixels(input),
+        plan.source(gradient, mask),
+        plan.geometry,
+        plan.grid(input.shape[0], plan.size),
+        plan.is_winograd,
+        plan.gradient_divisor,
+        weight_out.permute(2, 3, 1, 0),
+        bias_out,
     )
-    bias_out.copy_(plan.scaled_for_pooling(bias))

@@ -1,6 +1,6 @@
 """How images are cut up and read.
 
-All convolution kernels work on strips: 4 output rows by a few dozen columns of one image. A strip's
+All convolution kernels work on strips: 2 or 4 output rows by a few dozen columns. A strip's
 input is first copied into a zero-padded window in cache. Layout, padding, odd sizes and the
 backward pass of ReLU and pooling are dealt with there, and the arithmetic sees none of them.
 Images are indexed (image, row, column, channel), whatever their layout in memory.
@@ -12,12 +12,13 @@ import numpy as np
 
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.copy import clear, copy
-from mlfast.kernels.cpu.memory import ceil_div
+from mlfast.kernels.cpu.matmul import tileable
+from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.simd import convert, lanes, where
 from mlfast.kernels.cpu.view import View, vectors
 
-TILE = 4  # the side of Winograd's output tile, and so a strip's height
-_MOST_TILES = 8  # in a strip: its window should not be much larger than L1
+_MOST_COLUMNS = 32  # in a strip: its window should not be much larger than L1
+_SPARE_COLUMNS = tileable(1) - 1
 
 
 class Grid(NamedTuple):
@@ -25,6 +26,7 @@ class Grid(NamedTuple):
 
     rows: int
     columns: int
+    tile: int  # a strip's height; its width is a multiple
     strip_columns: int
     across: int  # strips side by side
     down: int  # strips above each other
@@ -57,21 +59,40 @@ class Source(NamedTuple):
     is_pooled: bool
 
 
-def make_grid(images: int, rows: int, columns: int) -> Grid:
+def make_grid(images: int, rows: int, columns: int, tile: int) -> Grid:
     """Cover `images` outputs of `rows` x `columns` with strips of nearly equal width."""
-    tiles = ceil_div(columns, TILE)
-    strip_tiles = ceil_div(tiles, ceil_div(tiles, _MOST_TILES))
-    across, down = ceil_div(tiles, strip_tiles), ceil_div(rows, TILE)
-    return Grid(rows, columns, strip_tiles * TILE, across, down, images * down * across)
+    strip_columns = round_up(ceil_div(columns, ceil_div(columns, _MOST_COLUMNS)), tile)
+    across, down = ceil_div(columns, strip_columns), ceil_div(rows, tile)
+    return Grid(rows, columns, tile, strip_columns, across, down, images * down * across)
 
 
 @jit
 def locate(grid: Grid, index: int) -> Strip:
     """The strip numbered `index`."""
     band = index // grid.across
-    top, left = band % grid.down * TILE, index % grid.across * grid.strip_columns
-    rows, columns = min(TILE, grid.rows - top), min(grid.strip_columns, grid.columns - left)
+    top, left = band % grid.down * grid.tile, index % grid.across * grid.strip_columns
+    rows, columns = min(grid.tile, grid.rows - top), min(grid.strip_columns, grid.columns - left)
     return Strip(band // grid.down, top, left, rows, columns)
+
+
+def window_shape(geometry: Geometry, grid: Grid) -> tuple[int, int]:
+    """The rows and columns of input under a strip, and the few that padded products read."""
+    (kernel_rows, kernel_columns), (down, across), _ = geometry
+    columns = (grid.strip_columns - 1) * across + kernel_columns + _SPARE_COLUMNS
+    return (grid.tile - 1) * down + kernel_rows, columns
+
+
+@jit
+def used_part(window: View) -> View:
+    """A window without the columns that only padded products read."""
+    return window[:, : window.shape[1] - _SPARE_COLUMNS]
+
+
+@jit
+def window_corner(geometry: Geometry, strip: Strip) -> tuple[int, int]:
+    """The first row and column of input under a strip."""
+    _, stride, padding = geometry
+    return strip.top * stride[0] - padding[0], strip.left * stride[1] - padding[1]
 
 
 @subroutine
@@ -104,17 +125,24 @@ def read_source(
     staged = staging[: (rows >> shift) + shift, : (columns >> shift) + shift, :channels]
     read_window(source.pixels[image], top >> shift, left >> shift, staged)
 
-    target, gradients = vectors(window), vectors(staged)
     mask = vectors(source.mask[image], lanes(window))
+    first = min(max(-left, 0), columns)
+    end = max(min((mask.shape[1] << shift) - left, columns), first)
     for row in range(rows):
-        for column in range(columns):
-            y, x = top + row, left + column
-            if 0 <= y >> shift < mask.shape[0] and 0 <= x >> shift < mask.shape[1]:
-                codes, bit = mask[y >> shift, x >> shift], 1 << (2 * (y & shift) + (x & shift))
-                pixel = gradients[(y >> shift) - (top >> shift), (x >> shift) - (left >> shift)]
-                for group in range(min(len(pixel), len(codes))):
-                    passes = convert(codes[group], np.int32) & bit != 0
-                    target[row, column, group] = where(passes, pixel[group], 0)
-            else:
-                for group in range(target.shape[2]):
-                    target[row, column, group] = 0
+        y = top + row
+        if not 0 <= y >> shift < len(mask):
+            clear(window[row])
+            continue
+        clear(window[row, :first])
+        clear(window[row, end:])
+        target, codes = vectors(window)[row], mask[y >> shift]
+        gradients = vectors(staged)[(y >> shift) - (top >> shift)]
+        for column in range(first, end):
+            x = left + column
+            bit, pixel = (
+                1 << (2 * (y & shift) + (x & shift)),
+                gradients[(x >> shift) - (left >> shift)],
+            )
+            for group in range(min(len(pixel), codes.shape[1])):
+                passes = convert(codes[x >> shift, group], np.int32) & bit != 0
+                target[column, group] = where(passes, pixel[group], 0)

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.compiler.jit import Constant, jit
 from mlfast.kernels.cpu.conv import direct, hazards, winograd
 from mlfast.kernels.cpu.conv.strips import (
-    TILE,
     Geometry,
     Grid,
     Source,
@@ -21,17 +20,22 @@ from mlfast.kernels.cpu.conv.strips import (
     locate,
     read_source,
     read_window,
+    used_part,
+    window_corner,
+    window_shape,
 )
-from mlfast.kernels.cpu.conv.winograd import KERNEL, SPAN
-from mlfast.kernels.cpu.copy import clear
+from mlfast.kernels.cpu.conv.winograd import SPAN
+from mlfast.kernels.cpu.copy import clear, copy, copy_stack
 from mlfast.kernels.cpu.matmul import multiply, panel_width, panels, tileable
-from mlfast.kernels.cpu.memory import ceil_div, round_up, sum_partials
+from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.replay import temporary
 from mlfast.kernels.cpu.simd import broadcast
+from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import Scratch, launch
-from mlfast.kernels.cpu.view import View, local, vectors
+from mlfast.kernels.cpu.view import View, local, strided, vectors
 
 _MOST_TASKS = 64
-_SHORTEST_SHARE = 128  # tiles: a share ends with a transform and adds a matrix to the final sum
+_SHORTEST_SHARE = 4096  # outputs: a share ends with a transform and adds a matrix to the final sum
 _BLOCK_TILES = 48  # the depth of one product: each loads and stores all of the sums
 _GROUP_CHANNELS = 64  # with more, the sums fall far out of L2; with fewer, transforms dominate
 
@@ -39,147 +43,191 @@ _GROUP_CHANNELS = 64  # with more, the sums fall far out of L2; with fewer, tran
 class _Layer(NamedTuple):
     inputs: View
     gradient: Source
-    grid: Grid
     geometry: Geometry
+    grid: Grid
     share_strips: int
+
+
+class _Sums(NamedTuple):
+    """Each task's results. The weight's are in the layout of `direct.correlate`."""
+
+    weight: View  # (shares, input groups * output groups, kernel rows, run, output channels)
+    bias: View  # (shares, input groups * output groups, output channels)
+    output_groups: int
 
 
 class _Work(NamedTuple):
     window: View  # one strip's inputs
-    gradient: View  # (4, strip columns, output channels)
+    gradient: View  # (strip rows, strip columns, output channels)
     staging: View
-    unfolded: View
 
 
-class _WinogradWork(NamedTuple):
+class _Tiles(NamedTuple):
     peaks: View
-    inputs: View  # (tiles, 6, 6, input channels)
-    gradients: View  # (tiles, 6, 6, output channels)
+    inputs: View  # (6, 6, tiles, input channels)
+    gradients: View  # (6, 6, tiles, output channels)
     sums: View  # (6, 6, input channels, output channels)
-    direct_sums: View  # (3 * 3 * input channels, output channels), from the unsafe tiles
+
+
+@jit
+def _start_task(task: int, layer: _Layer, sums: _Sums) -> tuple[int, int, int, View, View]:
+    """Return a task's first strip, end strip and group, and its two sums, cleared."""
+    groups = sums.weight.shape[1]
+    share, group = task // groups, task % groups
+    weight, bias = sums.weight[share, group], sums.bias[share, group : group + 1]
+    for i in range(len(weight)):
+        clear(weight[i])
+    clear(bias)
+    first = share * layer.share_strips
+    return first, min(first + layer.share_strips, layer.grid.strips), group, weight, bias[0]
 
 
 @jit
 def _read_strip(
-    layer: _Layer, strip: Strip, first_in: int, first_out: int, work: _Work, bias_sums: View
+    layer: _Layer, strip: Strip, group: int, output_groups: int, work: _Work, bias_sums: View
 ) -> None:
-    """Fill `work` from these channels on, and add the strip's gradient to `bias_sums`."""
-    _, stride, padding = layer.geometry
-    top, left = strip.top * stride[0] - padding[0], strip.left * stride[1] - padding[1]
-    image = layer.inputs[strip.image, :, :, first_in : first_in + work.window.shape[2]]
-    read_window(image, top, left, work.window)
+    """Fill `work` with a group's channels, and add the strip's gradient to `bias_sums`."""
+    group_in, group_out = work.window.shape[2], work.gradient.shape[2]
+    first_in, first_out = group // output_groups * group_in, group % output_groups * group_out
+    top, left = window_corner(layer.geometry, strip)
+    read_window(
+        layer.inputs[strip.image, :, :, first_in : first_in + group_in],
+        top,
+        left,
+        used_part(work.window),
+    )
 
     pixels, mask, is_pooled = layer.gradient
-    end = first_out + work.gradient.shape[2]
-    source = Source(pixels[:, :, :, first_out:end], mask[:, :, :, first_out:], is_pooled)
+    source = Source(
+        pixels[:, :, :, first_out : first_out + group_out], mask[:, :, :, first_out:], is_pooled
+    )
     read_source(source, strip.image, strip.top, strip.left, work.gradient, work.staging)
     gradient = panels(work.gradient)
-    for panel in range(gradient.shape[2]):
+    for panel in range(gradient.shape[2] if first_in == 0 else 0):
         total = broadcast(0, gradient)
-        for column in range(strip.columns):
-            line = gradient[:, column, panel]
-            total += (line[0] + line[1]) + (line[2] + line[3])
+        for row in range(0, len(gradient), 2):
+            for column in range(strip.columns):
+                total += gradient[row, column, panel] + gradient[row + 1, column, panel]
         panels(bias_sums)[panel] += total
 
 
 @jit
-def _direct_share(
-    share: int, layer: _Layer, weight_sums: View, bias_sums: View, work: _Work
-) -> None:
-    first = share * layer.share_strips
-    for index in range(first, min(first + layer.share_strips, layer.grid.strips)):
+def _direct_share(task: int, layer: _Layer, sums: _Sums, work: _Work) -> None:
+    first, end, group, weight, bias = _start_task(task, layer, sums)
+    for index in range(first, end):
         strip = locate(layer.grid, index)
-        _read_strip(layer, strip, 0, 0, work, bias_sums[share])
-        direct.unfold(work.window, layer.geometry, strip.rows, strip.columns, work.unfolded)
-        direct.correlate_unfolded(
-            work.unfolded, work.gradient, strip.rows, strip.columns, weight_sums[share]
+        _read_strip(layer, strip, group, sums.output_groups, work, bias)
+        direct.correlate(
+            work.window, work.gradient, layer.geometry, strip.rows, strip.columns, weight
         )
 
 
 @jit
 def _transform_strip(
-    layer: _Layer, strip: Strip, count: int, work: _Work, tiles: _WinogradWork
+    kernel: Constant,
+    layer: _Layer,
+    strip: Strip,
+    count: int,
+    work: _Work,
+    tiles: _Tiles,
+    weight: View,
 ) -> int:
-    """Append the strip's safe tiles to the `count` already there, and sum the others directly."""
-    window, gradient = vectors(work.window), vectors(work.gradient)
-    hazards.measure_pixels(work.window, tiles.peaks)
-    for left in range(0, strip.columns, TILE):
-        rows, columns = strip.rows, min(TILE, strip.columns - left)
-        peaks = tiles.peaks[:, left:]
-        if (
-            hazards.inspect_tile(window, peaks, rows, columns, hazards.ACTIVATION_RANGE)
-            == hazards.UNSAFE
-        ):
-            direct.unfold(work.window[:, left:], layer.geometry, rows, columns, work.unfolded)
-            direct.correlate_unfolded(
-                work.unfolded, work.gradient[:, left:], rows, columns, tiles.direct_sums
+    """Append the strip's safe tiles to the `count` there, and add the others to `weight`."""
+    window, gradient, tile = vectors(work.window), vectors(work.gradient), layer.grid.tile
+    hazards.measure_pixels(used_part(work.window), tiles.peaks)
+    for left in range(0, strip.columns, tile):
+        rows, columns, peaks = strip.rows, min(tile, strip.columns - left), tiles.peaks[:, left:]
+        verdict = hazards.inspect_tile(window, peaks, tile, rows, columns, hazards.ACTIVATION_RANGE)
+        if verdict == hazards.UNSAFE:
+            direct.correlate(
+                work.window[:, left:],
+                work.gradient[:, left:],
+                layer.geometry,
+                rows,
+                columns,
+                weight,
             )
             continue
         for group in range(window.shape[2]):
             winograd.transform_input(
-                window[:, left:, group], vectors(tiles.inputs)[count, :, :, group]
+                window[:, left:, group], vectors(tiles.inputs)[:, :, count, group]
             )
         for group in range(gradient.shape[2]):
-            target = vectors(tiles.gradients)[count, :, :, group]
-            winograd.transform_output_gradient(gradient[:, left:, group], target)
+            target = vectors(tiles.gradients)[:, :, count, group]
+            winograd.transform_output_gradient(kernel, gradient[:, left:, group], target)
         count += 1
     return count
 
 
 @jit
-def _store_filters(tiles: _WinogradWork, out: View) -> None:
-    """Transform the sums back to `out`, (3 * 3, input channels, output channels)."""
-    sums, direct_sums, target = vectors(tiles.sums), vectors(tiles.direct_sums), vectors(out)
-    square = local(sums, KERNEL, KERNEL)
-    for channel in range(sums.shape[2]):
+def _add_filters(kernel: Constant, tile_sums: View, weight: View) -> None:
+    sums, target, channels = vectors(tile_sums), vectors(weight), tile_sums.shape[2]
+    square = local(sums, SPAN, SPAN)
+    for channel in range(channels):
         for group in range(sums.shape[3]):
-            winograd.transform_filter_gradient(sums[:, :, channel, group], square)
-            for tap in range(KERNEL * KERNEL):
-                unsafe_part = direct_sums[tap * sums.shape[2] + channel, group]
-                target[tap, channel, group] = square[tap // KERNEL, tap % KERNEL] + unsafe_part
+            winograd.transform_filter_gradient(kernel, sums[:, :, channel, group], square)
+            for i in range(len(weight)):
+                for j in range(len(weight)):
+                    target[i, j * channels + channel, group] += square[i, j]
 
 
 @jit
 def _winograd_share(
-    task: int,
-    layer: _Layer,
-    block_strips: int,
-    weight_sums: View,
-    bias_sums: View,
-    work: _Work,
-    tiles: _WinogradWork,
+    task: int, kernel: Constant, layer: _Layer, sums: _Sums, work: _Work, tiles: _Tiles
 ) -> None:
-    group_in, group_out = tiles.sums.shape[2], tiles.sums.shape[3]
-    groups_in, shares = len(bias_sums), len(weight_sums)
-    share, index_in = task % shares, task // shares % groups_in
-    first_in, first_out = index_in * group_in, task // shares // groups_in * group_out
-
-    clear(tiles.direct_sums)
-    start = share * layer.share_strips
-    end = min(start + layer.share_strips, layer.grid.strips)
+    start, end, group, weight, bias = _start_task(task, layer, sums)
+    block_strips = tiles.inputs.shape[2] * layer.grid.tile // layer.grid.strip_columns
     for first in range(start, end, block_strips):
         count = 0
         for index in range(first, min(first + block_strips, end)):
             strip = locate(layer.grid, index)
-            _read_strip(
-                layer, strip, first_in, first_out, work, bias_sums[index_in, share, first_out:]
-            )
-            count = _transform_strip(layer, strip, count, work, tiles)
-        gradients, sums = panels(tiles.gradients)[:count], panels(tiles.sums)
+            _read_strip(layer, strip, group, sums.output_groups, work, bias)
+            count = _transform_strip(kernel, layer, strip, count, work, tiles, weight)
+        gradients, totals = panels(tiles.gradients)[:, :, :count], panels(tiles.sums)
         for i in range(SPAN):
             for j in range(SPAN):
-                for panel in range(sums.shape[3]):
-                    left, out = tiles.inputs[:, i, j].T, sums[i, j, :, panel]
-                    multiply(left, gradients[:, i, j, panel], out, first > start)
-    _store_filters(tiles, weight_sums[share, :, first_in:, first_out:])
+                for panel in range(totals.shape[3]):
+                    multiply(
+                        tiles.inputs[i, j].T,
+                        gradients[i, j, :, panel],
+                        totals[i, j, :, panel],
+                        first > start,
+                    )
+    _add_filters(kernel, tiles.sums, weight)
 
 
-def _split_strips(grid: Grid, tasks_per_share: int) -> tuple[int, int]:
-    """Return the number of shares, and the strips in each."""
-    tiles = grid.strips * grid.strip_columns // TILE
-    shares = max(1, min(_MOST_TASKS // tasks_per_share, tiles // _SHORTEST_SHARE))
-    share_strips = ceil_div(grid.strips, 1 << (shares.bit_length() - 1))  # divides evenly
-    return ceil_div(grid.strips, share_strips), share_strips
+@jit
+def _add_shares(shares: View, scale_down: int) -> None:
+    """Leave the scaled sum of `shares`, (shares, rows) of vectors, in the first."""
+    for row in range(shares.shape[1]):
+        total = shares[0, row]
+        for share in range(1, len(shares)):
+            total += shares[share, row]
+        shares[0, row] = total * (1 / scale_down)
+
+
+@jit
+def _store_panel(
+    task: int, sums: _Sums, group_in: int, scale_down: int, weight_out: View, bias_out: View
+) -> None:
+    """Sum the shares of one panel of one group. weight_out: (kernel rows, columns, in, out)."""
+    weight, bias = panels(sums.weight), panels(sums.bias)
+    _, _, kernel_rows, _, panel_count = weight.shape
+    group, panel, width = task // panel_count, task % panel_count, sums.bias.shape[2] // panel_count
+    first_in = group // sums.output_groups * group_in
+    first_out = (group % sums.output_groups * panel_count + panel) * width
+    out = weight_out[:, :, first_in : first_in + group_in, first_out : first_out + width]
+    if out.shape[3] == 0:
+        return
+    for i in range(kernel_rows):
+        _add_shares(weight[:, group, i, :, panel], scale_down)
+        total = sums.weight[0, group, i, :, panel * width :]
+        copy_stack(
+            strided(total, out[i].shape, (group_in * total.strides[0], *total.strides)), out[i]
+        )
+    if first_in == 0:
+        _add_shares(bias[:, group : group + 1, panel], scale_down)
+        copy(sums.bias[0, group:, panel * width :][:1, : out.shape[3]], bias_out[:, first_out:])
 
 
 def _split_channels(channels: int, multiple: int) -> tuple[int, int]:
@@ -188,73 +236,96 @@ def _split_channels(channels: int, multiple: int) -> tuple[int, int]:
     return ceil_div(channels, size), size
 
 
-def weight_gradient_direct(
-    inputs: Tensor, gradient: Source, geometry: Geometry, grid: Grid
-) -> tuple[Tensor, Tensor]:
-    """Return the gradients of the weight, as (taps, in, out) channels, and of the bias."""
-    dtype, channels_in, channels_out = inputs.dtype, inputs.shape[3], gradient.pixels.shape[3]
-    padded_out, depth = (
-        round_up(channels_out, panel_width(dtype)),
-        math.prod(geometry.kernel) * channels_in,
-    )
-    shares, share_strips = _split_strips(grid, 1)
-    weight_sums = inputs.new_zeros(shares, tileable(depth), padded_out)
-    bias_sums = inputs.new_zeros(shares, padded_out)
-    strip_gradient = Scratch(dtype, (TILE, grid.strip_columns, padded_out))
-    work = _Work(
-        direct.window_scratch(dtype, geometry, grid.strip_columns, channels_in),
-        strip_gradient,
-        strip_gradient,
-        direct.unfolded_scratch(dtype, geometry, grid.strip_columns, channels_in),
-    )
-    layer = _Layer(inputs, gradient, grid, geometry, share_strips)
-    cost = 2 * share_strips * math.prod(strip_gradient.shape) * depth
-    launch(_direct_share, layer, weight_sums, bias_sums, work, tasks=shares, cost=cost)
-    weight = sum_partials(weight_sums)[:depth, :channels_out].unflatten(0, (-1, channels_in))
-    return weight, sum_partials(bias_sums)[:channels_out]
+class _Plan(NamedTuple):
+    sums_shape: tuple[int, ...]
+    output_groups: int
+    share_strips: int
+    work: _Work
+    tiles: _Tiles
 
 
-def weight_gradient_winograd(
-    inputs: Tensor, gradient: Source, geometry: Geometry, grid: Grid
-) -> tuple[Tensor, Tensor]:
-    """Like `weight_gradient_direct`, for a 3 x 3 kernel at stride 1."""
-    dtype, channels_in, channels_out = inputs.dtype, inputs.shape[3], gradient.pixels.shape[3]
-    groups_in, group_in = _split_channels(channels_in, tileable(panel_width(dtype) // 2))
-    groups_out, group_out = _split_channels(channels_out, panel_width(dtype))
-    shares, share_strips = _split_strips(grid, groups_in * groups_out)
-    strip_tiles = grid.strip_columns // TILE
-    block_strips = ceil_div(share_strips, ceil_div(share_strips * strip_tiles, _BLOCK_TILES))
-    tile_count, window_columns = block_strips * strip_tiles, grid.strip_columns + KERNEL - 1
+def _plan(
+    dtype: torch.dtype,
+    geometry: Geometry,
+    grid: Grid,
+    channels: int,
+    filters: int,
+    is_winograd: bool,
+) -> _Plan:
+    input_groups, group_in = _split_channels(
+        channels, tileable(lane_count(dtype)) if is_winograd else 1
+    )
+    output_groups, group_out = _split_channels(filters, panel_width(dtype))
+    groups, outputs = input_groups * output_groups, grid.strips * grid.tile * grid.strip_columns
+    shares = max(1, min(_MOST_TASKS // groups, outputs // _SHORTEST_SHARE))
+    share_strips = ceil_div(grid.strips, 1 << (shares.bit_length() - 1))  # even for most machines
 
-    weight_sums = inputs.new_empty(
-        shares, KERNEL * KERNEL, groups_in * group_in, groups_out * group_out
+    rows, columns = window_shape(geometry, grid)
+    window = Scratch(dtype, (rows, columns, group_in))
+    gradient = Scratch(dtype, (grid.tile, grid.strip_columns, group_out))
+    strip_tiles = grid.strip_columns // grid.tile
+    count = strip_tiles * ceil_div(share_strips, ceil_div(share_strips * strip_tiles, _BLOCK_TILES))
+    tiles = _Tiles(
+        Scratch(torch.int64, (rows, columns)),
+        Scratch(dtype, (SPAN, SPAN, count, group_in), skew=1),
+        Scratch(dtype, (SPAN, SPAN, count, group_out), skew=1),
+        Scratch(dtype, (SPAN, SPAN, group_in, group_out), skew=1),
     )
-    bias_sums = inputs.new_zeros(groups_in, shares, groups_out * group_out)
-    strip_gradient = Scratch(dtype, (TILE, grid.strip_columns, group_out))
-    work = _Work(
-        Scratch(dtype, (SPAN, window_columns, group_in)),
-        strip_gradient,
-        strip_gradient,
-        direct.unfolded_scratch(dtype, geometry, TILE, group_in),
+    kernel_rows, kernel_columns = geometry.kernel
+    sums_shape = (
+        ceil_div(grid.strips, share_strips),
+        groups,
+        kernel_rows,
+        tileable(kernel_columns * group_in),
+        group_out,
     )
-    tiles = _WinogradWork(
-        Scratch(torch.int64, (SPAN, window_columns)),
-        Scratch(dtype, (tile_count, SPAN, SPAN, group_in)),
-        Scratch(dtype, (tile_count, SPAN, SPAN, group_out)),
-        Scratch(dtype, (SPAN, SPAN, group_in, group_out)),
-        Scratch(dtype, (KERNEL * KERNEL * group_in, group_out)),
+    return _Plan(sums_shape, output_groups, share_strips, _Work(window, gradient, gradient), tiles)
+
+
+def parameter_gradients(
+    inputs: Tensor,
+    gradient: Source,
+    geometry: Geometry,
+    grid: Grid,
+    is_winograd: bool,
+    scale_down: int,
+    weight_out: Tensor,
+    bias_out: Tensor,
+) -> None:
+    """Fill `weight_out`, (rows, columns, in, out), and `bias_out`, divided by `scale_down`."""
+    _, _, channels, filters = weight_out.shape
+    plan = _plan(inputs.dtype, geometry, grid, channels, filters, is_winograd)
+    shares, groups, *_, group_out = plan.sums_shape
+    sums = _Sums(
+        temporary(inputs, *plan.sums_shape),
+        temporary(inputs, shares, groups, group_out),
+        plan.output_groups,
     )
-    layer = _Layer(inputs, gradient, grid, geometry, share_strips)
+    layer = _Layer(inputs, gradient, geometry, grid, plan.share_strips)
+    entries = math.prod(plan.sums_shape[2:])
+    cost = plan.share_strips * grid.tile * grid.strip_columns * entries
+    if is_winograd:
+        kernel = Constant(geometry.kernel[0])
+        launch(
+            _winograd_share,
+            kernel,
+            layer,
+            sums,
+            plan.work,
+            plan.tiles,
+            tasks=shares * groups,
+            cost=cost,
+        )
+    else:
+        launch(_direct_share, layer, sums, plan.work, tasks=shares * groups, cost=cost)
+    panel_count = group_out // panel_width(inputs.dtype)
     launch(
-        _winograd_share,
-        layer,
-        block_strips,
-        weight_sums,
-        bias_sums,
-        work,
-        tiles,
-        tasks=shares * groups_in * groups_out,
-        cost=2 * share_strips * strip_tiles * math.prod(tiles.sums.shape),
+        _store_panel,
+        sums,
+        plan.work.window.shape[2],
+        scale_down,
+        weight_out,
+        bias_out[None],
+        tasks=groups * panel_count,
+        cost=(shares + 4) * entries // panel_count,
     )
-    weight = sum_partials(weight_sums)[:, :channels_in, :channels_out]
-    return weight, sum_partials(bias_sums[0])[:channels_out]

@@ -15,8 +15,9 @@ from mlfast.kernels.cpu.matmul import pack_panels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.simd import lowest_bit, to_bits
 from mlfast.kernels.cpu.threads import Scratch
-from mlfast.kernels.cpu.view import View, vectors
-from mlfast.kernels.gibbs_noise import GROUP
+from mlfast.kernels.cpu.view import View, local, prefetch, vectors
+
+GROUP = 64  # units: the bits of a word, and 8 accumulators with AVX2
 
 # 64 x 64 weights (16 KiB in float32) stay in L1 while this many chains use them.
 _MOST_CHAINS = 64
@@ -33,6 +34,7 @@ class State(NamedTuple):
     """A layer's units in a block of chains."""
 
     active: View  # (chains, groups) bits
+    unsent: View  # (chains, groups) bits of the units that the other layer's fields are wrong about
     values: View  # (chains, groups * 64), read only where units may lie between 0 and 1
 
 
@@ -51,7 +53,8 @@ def block_size(chains: int) -> int:
 def state_scratch(dtype: torch.dtype, chains: int, units: int) -> State:
     """Room for the `State` of `units` units."""
     groups = ceil_div(units, GROUP)
-    return State(Scratch(torch.int64, (chains, groups)), Scratch(dtype, (chains, groups * GROUP)))
+    bits = Scratch(torch.int64, (chains, groups))
+    return State(bits, bits, Scratch(dtype, (chains, groups * GROUP)))
 
 
 @jit
@@ -64,23 +67,37 @@ def load_state(units: View, state: State, skip_zeros: bool) -> None:
         present = (1 << (GROUP - missing)) - 1 if missing > 0 else -1
         for chain in range(len(units)):
             nonzero = to_bits(values[chain, group] != 0) if skip_zeros else -1
-            state.active[chain, group] = nonzero & present
+            state.active[chain, group] = state.unsent[chain, group] = nonzero & present
 
 
 @jit
-def compute_fields(
-    senders: State, is_binary: bool, inputs: Connections, group: int, fields: View
-) -> None:
-    """`fields[chain] = bias + senders[chain] @ weight`, for one group of receiving units."""
+def reset_fields(inputs: Connections, group: int, fields: View) -> None:
+    """Set one group's `fields`, a vector per chain, to what they are when no sender is on."""
     for chain in range(len(fields)):
         fields[chain] = vectors(inputs.bias, GROUP)[group]
+
+
+@jit
+def add_inputs(
+    senders: State, is_binary: bool, inputs: Connections, group: int, fields: View
+) -> None:
+    """Add the unsent units' weights to one group's `fields`, or subtract them for units now off."""
+    signs = local(senders.values, 2)
+    signs[0], signs[1] = -1, 1
     for word in range(senders.active.shape[1]):
         rows = vectors(inputs.weight, GROUP)[group, word * GROUP :, 0]
         values = senders.values[:, word * GROUP :]
         for chain in range(len(fields)):
-            active, total = senders.active[chain, word], fields[chain]
-            while active != 0:
-                unit = lowest_bit(active)
-                total += rows[unit] if is_binary else values[chain, unit] * rows[unit]
-                active &= active - 1
+            active, unsent, total = (
+                senders.active[chain, word],
+                senders.unsent[chain, word],
+                fields[chain],
+            )
+            prefetch(rows[GROUP + chain :])  # the next word's weights, a row per chain
+            while unsent != 0:
+                unit = lowest_bit(unsent)
+                total += (signs[active >> unit & 1] if is_binary else values[chain, unit]) * rows[
+                    unit
+                ]
+                unsent &= unsent - 1
             fields[chain] = total

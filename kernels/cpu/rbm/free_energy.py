@@ -9,18 +9,19 @@ from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.functions import softplus
 from mlfast.kernels.cpu.memory import ceil_div
 from mlfast.kernels.cpu.rbm.fields import (
+    GROUP,
     Connections,
     State,
+    add_inputs,
     block_size,
-    compute_fields,
     connections,
     load_state,
+    reset_fields,
     state_scratch,
 )
 from mlfast.kernels.cpu.simd import lane_numbers, sum_lanes, where
 from mlfast.kernels.cpu.threads import Scratch, launch
 from mlfast.kernels.cpu.view import View, vectors
-from mlfast.kernels.gibbs_noise import GROUP
 
 
 @jit
@@ -39,7 +40,8 @@ def _sum_softplus(
     load_state(rows, state, skip_zeros)
     block_fields = vectors(fields, GROUP)[: len(rows), 0]
     for group in range(len(inputs.weight)):
-        compute_fields(state, False, inputs, group, block_fields)
+        reset_fields(inputs, group, block_fields)
+        add_inputs(state, False, inputs, group, block_fields)
         units = kept_fields.shape[1] - group * GROUP
         for row in range(len(rows)):
             terms = where(lane_numbers(GROUP) < units, softplus(block_fields[row]), 0)

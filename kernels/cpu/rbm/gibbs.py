@@ -1,4 +1,8 @@
-"""Block Gibbs sampling. A task runs a block of chains through all steps, on one bit per unit."""
+"""Block Gibbs sampling. A task runs a block of chains through all steps, on one bit per unit.
+
+Far fewer units flip in a step than are on, so each layer's fields are kept and corrected for the
+flips. They are summed afresh every few steps, before rounding errors can build up.
+"""
 
 from typing import NamedTuple
 
@@ -8,31 +12,30 @@ from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.functions import exp
 from mlfast.kernels.cpu.memory import ceil_div
-from mlfast.kernels.cpu.random import group_noise
+from mlfast.kernels.cpu.random import draw_noise
 from mlfast.kernels.cpu.rbm.fields import (
+    GROUP,
     Connections,
     State,
+    add_inputs,
     block_size,
-    compute_fields,
     connections,
     load_state,
+    reset_fields,
     state_scratch,
 )
-from mlfast.kernels.cpu.simd import (
-    Vector,
-    broadcast,
-    convert,
-    from_bits,
-    to_bits,
-    where,
-)
+from mlfast.kernels.cpu.simd import Vector, broadcast, convert, from_bits, to_bits, where
 from mlfast.kernels.cpu.threads import BETWEEN_SIGNALS, Scratch, launch
 from mlfast.kernels.cpu.view import View, vectors
-from mlfast.kernels.gibbs_noise import GROUP, NOISE_LEVELS
+from mlfast.kernels.gibbs_noise import DRAW, NOISE_LEVELS
+
+REFRESH_STEPS = 16  # a field then has about twice the rounding error of a fresh sum
+_DRAWS = GROUP // DRAW
 
 
 class _Layer(NamedTuple):
     inputs: Connections
+    fields: View  # (groups, chains, 64)
     state: State
     out: View  # (chains, units)
 
@@ -44,24 +47,43 @@ def _is_on(field: Vector, noise: Vector) -> Vector:
     return (level + 0.5) * exp(-field) < (NOISE_LEVELS - level) - 0.5
 
 
+@jit
+def _sums_afresh(half_step: int) -> bool:
+    # Half-step 2 cannot build on half-step 0, whose visible units need not have been binary.
+    return half_step // 2 % REFRESH_STEPS == 0 or half_step == 2
+
+
 @subroutine
 def _sample(
     senders: State,
     layer: _Layer,
-    fields: View,
-    seed: tuple[int, int],
     first_chain: int,
+    chains: int,
+    seed: tuple[int, int],
     half_step: int,
     is_binary: bool,
 ) -> None:
-    for group in range(layer.state.active.shape[1]):
+    is_fresh, is_next_fresh = _sums_afresh(half_step), _sums_afresh(half_step + 1)
+    state = layer.state
+    for group in range(len(layer.fields)):
+        fields = vectors(layer.fields, GROUP)[group, :chains, 0]
+        if is_fresh:
+            reset_fields(layer.inputs, group, fields)
         if is_binary:  # two calls, so that the test is folded out of the inner loop
-            compute_fields(senders, True, layer.inputs, group, fields)
+            add_inputs(senders, True, layer.inputs, group, fields)
         else:
-            compute_fields(senders, False, layer.inputs, group, fields)
+            add_inputs(senders, False, layer.inputs, group, fields)
         for chain in range(len(fields)):
-            noise = group_noise(seed, first_chain + chain, half_step, group)
-            layer.state.active[chain, group] = to_bits(_is_on(fields[chain], noise))
+            active = 0
+            for draw in range(_DRAWS):
+                noise = draw_noise(seed, first_chain + chain, half_step, _DRAWS * group + draw)
+                active |= to_bits(
+                    _is_on(vectors(layer.fields, DRAW)[group, chain, draw], noise)
+                ) << (DRAW * draw)
+            state.unsent[chain, group] = (
+                active if is_next_fresh else active ^ state.active[chain, group]
+            )
+            state.active[chain, group] = active
 
 
 @subroutine
@@ -80,17 +102,16 @@ def _run_chains(
     start: View,
     visible: _Layer,
     hidden: _Layer,
-    fields: View,
     seed: tuple[int, int],
     first_step: int,
     end_step: int,
 ) -> None:
-    first, end = block * len(fields), (block + 1) * len(fields)
+    size = visible.fields.shape[1]
+    first, end = block * size, min((block + 1) * size, len(start))
     load_state(start[first:end], visible.state, True)
-    block_fields = vectors(fields, GROUP)[: len(start) - first, 0]
     for step in range(first_step, end_step):
-        _sample(visible.state, hidden, block_fields, seed, first, 2 * step, step > first_step)
-        _sample(hidden.state, visible, block_fields, seed, first, 2 * step + 1, True)
+        _sample(visible.state, hidden, first, end - first, seed, 2 * step, step > first_step)
+        _sample(hidden.state, visible, first, end - first, seed, 2 * step + 1, True)
     _store_state(visible.state, visible.out[first:end])
     _store_state(hidden.state, hidden.out[first:end])
 
@@ -109,13 +130,14 @@ def gibbs(
     visible_layer, hidden_layer = (
         _Layer(
             connections(matrix, bias),
+            Scratch(dtype, (ceil_div(len(bias), GROUP), block, GROUP)),
             state_scratch(dtype, block, len(bias)),
             weight.new_empty(chains, len(bias)),
         )
         for matrix, bias in ((weight.T, visible_bias), (weight, hidden_bias))
     )
     step_cost = block * (weight.numel() + 100 * (sum(weight.shape) + GROUP))
-    steps_at_once = 1 + BETWEEN_SIGNALS // step_cost
+    steps_at_once = REFRESH_STEPS * (1 + BETWEEN_SIGNALS // (REFRESH_STEPS * step_cost))
     for first in range(0, steps, steps_at_once):
         end = min(first + steps_at_once, steps)
         launch(
@@ -123,7 +145,6 @@ def gibbs(
             visible_layer.out if first else visible,
             visible_layer,
             hidden_layer,
-            Scratch(dtype, (block, GROUP)),
             tuple(seed.tolist()),
             first,
             end,

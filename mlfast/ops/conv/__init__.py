@@ -1,5 +1,5 @@
-"""Convolution fused with ReLU and pooling."""
+"""Convolution, alone or fused with a residual, ReLU and pooling."""
 
-from mlfast.ops.conv.conv2d_relu import conv2d_relu
+from mlfast.ops.conv.functional import conv1d_relu, conv2d, conv2d_relu
 
-__all__ = ["conv2d_relu"]
+__all__ = ["conv1d_relu", "conv2d", "conv2d_relu"]

@@ -26,9 +26,10 @@ class Options(NamedTuple):
     extra_padding: Pair  # at the bottom and right only, for "same" with an even kernel
     dilation: Pair
     groups: int
-    pool: str | None
-    pool_size: Pair
     size: Pair  # of the convolution, before pooling
+    relu: bool = False
+    pool: str | None = None
+    pool_size: Pair = (1, 1)
 
 
 def _pair(name: str, value: IntOrPair, minimum: int) -> Pair:
@@ -36,6 +37,15 @@ def _pair(name: str, value: IntOrPair, minimum: int) -> Pair:
     if len(values) not in (1, 2):
         raise ValueError(f"{name} must be one integer or two, got {value!r}")
     return check_count(name, values[0], minimum), check_count(name, values[-1], minimum)
+
+
+def one_integer(name: str, value: IntOrPair) -> int:
+    """Unwrap a one-dimensional option."""
+    if not isinstance(value, Sequence):
+        return value
+    if len(value) != 1:
+        raise ValueError(f"{name} must be one integer, got {value!r}")
+    return value[0]
 
 
 def _padding(padding: IntOrPair | str, reach: Pair, stride: Pair) -> tuple[Pair, Pair]:
@@ -55,14 +65,11 @@ def output_length(length: int, reach: int, stride: int, total_padding: int) -> i
     return (length + total_padding - reach - 1) // stride + 1
 
 
-def _check_tensors(
-    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, groups: int
-) -> None:
-    check_tensors(weight=weight, bias=bias, residual=residual)
-    check_tensors(input=input, weight=weight)
+def _check_tensors(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> None:
+    check_tensors(input=input, weight=weight, bias=bias, optional=("bias",))
     check_floating("input", input)
     if not is_autocast(input):
-        check_same_dtype("input", input, weight=weight, bias=bias, residual=residual)
+        check_same_dtype("input", input, weight=weight, bias=bias)
     if input.ndim not in (3, 4):
         raise ValueError(
             f"input must be ([batch,] channels, height, width), got {tuple(input.shape)}"
@@ -81,7 +88,7 @@ def _check_tensors(
     check_shape("bias", bias, weight.shape[:1])
 
 
-def check_arguments(
+def check_convolution(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -89,13 +96,10 @@ def check_arguments(
     padding: IntOrPair | str,
     dilation: IntOrPair,
     groups: int,
-    residual: Tensor | None,
-    pool: str | None,
-    pool_size: IntOrPair,
 ) -> Options:
-    """Check the arguments of `conv2d_relu`."""
+    """Check the arguments of `conv2d`."""
     groups = check_count("groups", groups, 1)
-    _check_tensors(input, weight, bias, residual, groups)
+    _check_tensors(input, weight, bias, groups)
     stride, dilation = _pair("stride", stride, 1), _pair("dilation", dilation, 1)
     reach = (weight.shape[2] - 1) * dilation[0], (weight.shape[3] - 1) * dilation[1]
     padding, extra = _padding(padding, reach, stride)
@@ -109,11 +113,27 @@ def check_arguments(
             f"input must cover the {reach[0] + 1} x {reach[1] + 1} kernel, "
             f"got {height} x {width} with padding {padding}"
         )
-    check_shape("residual", residual, (*input.shape[:-3], weight.shape[0], *size))
+    return Options(stride, padding, extra, dilation, groups, size)
 
+
+def with_activation(
+    options: Options,
+    input: Tensor,
+    weight: Tensor,
+    residual: Tensor | None,
+    pool: str | None,
+    pool_size: IntOrPair,
+) -> Options:
+    """Check the arguments that `conv2d_relu` adds."""
+    size = options.size
+    if residual is not None:
+        check_tensors(input=input, residual=residual)
+        if not is_autocast(input):
+            check_same_dtype("input", input, residual=residual)
+        check_shape("residual", residual, (*input.shape[:-3], weight.shape[0], *size))
     if pool not in (None, "max", "avg"):
         raise ValueError(f"pool must be 'max', 'avg' or None, got {pool!r}")
     window = _pair("pool_size", pool_size, 1)
     if pool is not None and (window[0] > size[0] or window[1] > size[1]):
         raise ValueError(f"pool_size must fit the {size[0]} x {size[1]} convolution, got {window}")
-    return Options(stride, padding, extra, dilation, groups, pool, window, size)
+    return options._replace(relu=True, pool=pool, pool_size=window)

@@ -1,4 +1,4 @@
-"""The kernel ops behind `conv2d_relu`, with their fake and autograd rules.
+"""The kernel ops behind the convolutions, with their fake and autograd rules.
 
 The forward op also returns a mask of the members of each pooling window that receive gradient. So
 the activation before pooling is never stored, and the output may be changed in place.
@@ -18,7 +18,7 @@ from mlfast.ops.registry import kernel_op
 if TYPE_CHECKING:
     from mlfast.kernels.cpu.conv.passes import Plan
 
-_OPTIONS = "int[2] stride, int[2] padding, str? pool, bool winograd"
+_OPTIONS = "int[2] stride, int[2] padding, str activation, bool winograd"
 
 
 def _convolution_size(input: Tensor, weight: Tensor, stride: Pair, padding: Pair) -> Pair:
@@ -28,42 +28,50 @@ def _convolution_size(input: Tensor, weight: Tensor, stride: Pair, padding: Pair
     )
 
 
+def _is_channels_last(tensor: Tensor) -> bool:
+    """torch's `suggest_memory_format`, which is slow in Python, and so is asked only in doubt."""
+    _, channel_stride, _, column_stride = tensor.stride()
+    if channel_stride > column_stride:
+        return False
+    if min(tensor.shape) > 1 and tensor.is_contiguous(memory_format=torch.channels_last):
+        return True
+    return suggest_memory_format(tensor) == torch.channels_last
+
+
 def _empty_like_torch(shape: tuple[int, ...], input: Tensor, weight: Tensor) -> Tensor:
     """A new tensor in the memory format that torch's convolution gives its results."""
-    channels_last = any(
-        tensor.stride(1) <= tensor.stride(3)
-        and suggest_memory_format(tensor) == torch.channels_last
-        for tensor in (input, weight)
-    )
+    channels_last = _is_channels_last(weight) or _is_channels_last(input)
     layout = torch.channels_last if channels_last else torch.contiguous_format
     return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)
 
 
-def _plan(
-    input: Tensor, weight: Tensor, stride: Pair, padding: Pair, pool: str | None, winograd: bool
+def make_plan(
+    input: Tensor, weight: Tensor, stride: Pair, padding: Pair, activation: str, winograd: bool
 ) -> "Plan":
+    """Put the kernel ops' options in the kernels' form."""
     from mlfast.kernels.cpu.conv.passes import Geometry, Plan
 
     geometry = Geometry(
         (weight.shape[2], weight.shape[3]), (stride[0], stride[1]), (padding[0], padding[1])
     )
-    return Plan(geometry, _convolution_size(input, weight, stride, padding), pool, winograd)
+    return Plan(geometry, _convolution_size(input, weight, stride, padding), activation, winograd)
 
 
-def _forward_fake(
+def empty_outputs(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
     stride: Pair,
     padding: Pair,
-    pool: str | None,
+    activation: str,
     winograd: bool,
     keep_mask: bool,
 ) -> tuple[Tensor, Tensor]:
+    """Allocate the forward op's output and mask."""
     from mlfast.kernels.cpu.target import lane_count
 
-    window = 1 if pool is None else 2
+    window = 2 if activation in ("max", "avg") else 1
     rows, columns = (size // window for size in _convolution_size(input, weight, stride, padding))
     images, channels, lanes = input.shape[0], weight.shape[0], lane_count(input.dtype)
     mask_shape = (
@@ -81,8 +89,10 @@ def _forward_cpu(
 ) -> tuple[Tensor, Tensor]:
     from mlfast.kernels.cpu.conv import passes
 
-    out, mask = _forward_fake(input, weight, bias, residual, *options)
-    passes.forward(input, weight, bias, residual, _plan(input, weight, *options[:-1]), out, mask)
+    out, mask = empty_outputs(input, weight, bias, residual, *options)
+    passes.forward(
+        input, weight, bias, residual, make_plan(input, weight, *options[:-1]), out, mask
+    )
     return out, mask
 
 
@@ -98,7 +108,7 @@ def _input_gradient_cpu(
     from mlfast.kernels.cpu.conv import passes
 
     out = _input_gradient_fake(gradient, mask, input, weight)
-    passes.input_gradient(gradient, mask, weight, _plan(input, weight, *options), out)
+    passes.input_gradient(gradient, mask, weight, make_plan(input, weight, *options), out)
     return out
 
 
@@ -114,33 +124,35 @@ def _parameter_gradients_cpu(
     from mlfast.kernels.cpu.conv import passes
 
     out = _parameter_gradients_fake(gradient, mask, input, weight)
-    passes.parameter_gradients(gradient, mask, input, _plan(input, weight, *options), *out)
+    passes.parameter_gradients(gradient, mask, input, make_plan(input, weight, *options), *out)
     return out
 
 
 _GRADIENT_ARGUMENTS = f"(Tensor gradient, Tensor mask, Tensor input, Tensor weight, {_OPTIONS})"
 _input_gradient = kernel_op(
-    "_conv2d_relu_input_gradient",
+    "_convolution_input_gradient",
     f"{_GRADIENT_ARGUMENTS} -> Tensor",
     cpu=_input_gradient_cpu,
     fake=_input_gradient_fake,
 )
 _parameter_gradients = kernel_op(
-    "_conv2d_relu_parameter_gradients",
+    "_convolution_parameter_gradients",
     f"{_GRADIENT_ARGUMENTS} -> (Tensor, Tensor)",
     cpu=_parameter_gradients_cpu,
     fake=_parameter_gradients_fake,
 )
 
 
-def _gradient_of_sums(gradient: Tensor, mask: Tensor, pool: str | None, size: Pair) -> Tensor:
+def _gradient_of_sums(gradient: Tensor, mask: Tensor, activation: str, size: Pair) -> Tensor:
     """Pass `gradient` back through pooling and ReLU, in plain torch."""
+    if activation == "none":
+        return gradient
     codes = mask[..., : gradient.shape[1]].permute(0, 3, 1, 2)
-    if pool is None:
+    if activation == "relu":
         return torch.where(codes != 0, gradient, 0)
     bits = torch.tensor([[1, 2], [4, 8]], dtype=torch.uint8, device=mask.device)
     passes = codes[:, :, :, None, :, None] & bits[:, None] != 0
-    share = gradient / 4 if pool == "avg" else gradient
+    share = gradient / 4 if activation == "avg" else gradient
     windows = torch.where(passes, share[:, :, :, None, :, None], 0)
     covered = windows.reshape(*gradient.shape[:2], size[0] // 2 * 2, size[1] // 2 * 2)
     return F.pad(covered, (0, size[1] % 2, 0, size[0] % 2))
@@ -156,16 +168,17 @@ def _backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None
     if gradient is None:
         return (None,) * 9
     mask, input, weight = ctx.saved_tensors
-    stride, padding, pool, winograd = ctx.options
+    stride, padding, activation, _winograd = ctx.options
     for_input, for_weight, for_bias, for_residual = ctx.needs_input_grad[:4]
     is_final = not torch.is_grad_enabled()  # else this pass is itself being differentiated
+    has_unit_stride = stride[0] == stride[1] == 1
 
     d_input = d_weight = d_bias = d_sums = None
-    if for_residual or not is_final or (for_input and not winograd):
+    if for_residual or not is_final or (for_input and not has_unit_stride):
         d_sums = _gradient_of_sums(
-            gradient, mask, pool, _convolution_size(input, weight, stride, padding)
+            gradient, mask, activation, _convolution_size(input, weight, stride, padding)
         )
-    if for_input and winograd and is_final:
+    if for_input and has_unit_stride and is_final:
         d_input = _input_gradient(gradient, mask, input, weight, *ctx.options)
     elif for_input:
         d_input = conv2d_input(input.shape, weight, d_sums, stride, padding)
@@ -183,12 +196,12 @@ def _backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None
     )
 
 
-fused_conv2d_relu = kernel_op(
-    "_conv2d_relu",
+fused_convolution = kernel_op(
+    "_convolution",
     f"(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, {_OPTIONS}, bool keep_mask)"
     " -> (Tensor, Tensor)",
     cpu=_forward_cpu,
-    fake=_forward_fake,
+    fake=empty_outputs,
     setup_context=_setup_context,
     backward=_backward,
 )

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture(scope="session")
+def mnist():
+    """The training set: uint8 images, (60000, 28, 28), and their labels."""
+    if "MLFAST_DATA" not in os.environ:
+        pytest.skip("set MLFAST_DATA to the folder that holds MNIST")
+    from torchvision.datasets import MNIST
+
+    data = MNIST(os.environ["MLFAST_DATA"])
+    return data.data, data.targets

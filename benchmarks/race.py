@@ -1,0 +1,92 @@
+"""Times mlfast and its peers on the same work, after checking that they agree."""
+
+import ctypes
+import re
+import statistics
+import time
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+OURS = "mlfast"
+_ROUNDS = 5
+_TURN_SECONDS = 0.1
+_PAUSE_SECONDS = 0.15  # a thread pool spins after its work, which would slow the next contender
+
+
+def same_values(tolerance=1e-4):
+    """An `agree` that bounds each result's relative L2 difference."""
+
+    def agree(ours, theirs):
+        for pair in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):
+            left, right = (torch.as_tensor(value).detach().double() for value in pair)
+            assert (left - right).norm() <= tolerance * right.norm()
+
+    return agree
+
+
+def _resident_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def _peak_memory(run):
+    """How far one call raises the process's resident memory. Linux only."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _resident_bytes("VmRSS")
+    run()
+    return _resident_bytes("VmHWM") - before
+
+
+def _turn(run):
+    time.sleep(_PAUSE_SECONDS)
+    seconds, end = [], time.perf_counter() + _TURN_SECONDS
+    while (start := time.perf_counter()) < end:
+        run()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def race(
+    benchmark,
+    table,
+    work,
+    contenders,
+    agree=None,
+    *,
+    target=None,
+    flops=None,
+    mean=None,
+    rounds=_ROUNDS,
+):
+    """Record the median time of each of `contenders`, a dict of functions that includes `OURS`.
+
+    A round gives each contender a turn, so that a machine's slow spells hit all of them alike.
+    `flops` is the arithmetic of the textbook method. `mean` is the (name, target) of a geometric
+    mean that this result counts towards.
+    """
+    results = {name: run() for name, run in contenders.items()}
+    for name in results.keys() - {OURS}:
+        (agree or same_values())(results[OURS], results[name])
+    del results
+
+    turns = {name: [] for name in contenders}
+
+    def one_round():
+        for name, run in contenders.items():
+            turns[name].append(_turn(run))
+
+    benchmark.pedantic(one_round, rounds=rounds)
+    seconds = {name: statistics.median(values) for name, values in turns.items()}
+    peer = min(seconds.keys() - {OURS}, key=seconds.get)
+    benchmark.extra_info.update(
+        table=table,
+        work=work,
+        target=target,
+        flops=flops,
+        mean=mean,
+        seconds=seconds,
+        peer=peer,
+        memory={name: _peak_memory(contenders[name]) for name in (OURS, peer)},
+    )

@@ -1,0 +1,110 @@
+"""Writes pytest-benchmark's results into docs/benchmarks.md, and draws the chart from that page.
+
+Usage: python -m benchmarks.report RESULTS.json DOCS_FOLDER
+"""
+
+import importlib.metadata
+import json
+import re
+import statistics
+import sys
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+
+from benchmarks.race import OURS
+from benchmarks.roofline import peak_flops
+from mlfast.kernels.cpu.target import CPU_NAME, VECTOR_BITS
+
+_HEADER = """\
+| Work | mlfast | Fastest peer | Speed-up | Target | Of peak | Memory, ours / peer's |
+| --- | ---: | --- | ---: | ---: | ---: | ---: |"""
+
+
+def _duration(seconds):
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
+def _ratio(result):
+    return result["seconds"][result["peer"]] / result["seconds"][OURS]
+
+
+def _verdict(ratio, target):
+    goal = f"{target:g}×" + " **missed**" * (ratio < target) if target else ""
+    return f"{ratio:.2f}×" + " **loss**" * (ratio < 1), goal
+
+
+def _mean_rows(results):
+    for name, target in dict.fromkeys(
+        tuple(result["mean"]) for result in results if result["mean"]
+    ):
+        ratio = statistics.geometric_mean(_ratio(r) for r in results if r["mean"] == [name, target])
+        yield f"| {name}, geometric mean | | | {' | '.join(_verdict(ratio, target))} | | |"
+
+
+def _row(result, peak):
+    ours, peer = result["seconds"][OURS], result["peer"]
+    cells = (
+        result["work"],
+        _duration(ours),
+        f"{_duration(result['seconds'][peer])}, {peer}",
+        *_verdict(_ratio(result), result["target"]),
+        f"{result['flops'] / ours / peak:.0%}" if result["flops"] else "",
+        " / ".join(f"{max(result['memory'][name], 0) / 2**20:.0f}" for name in (OURS, peer))
+        + " MiB",
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+def _machine(run, peak):
+    versions = ", ".join(
+        f"{name} {importlib.metadata.version(name)}"
+        for name in ("torch", "numba", "numpy", "scikit-learn", "onnxruntime")
+    )
+    return (
+        f"{run['machine_info']['cpu']['brand_raw']} ({CPU_NAME}), "
+        f"{torch.get_num_threads()} threads, {VECTOR_BITS}-bit vectors, "
+        f"float32 peak {peak / 1e9:.0f} GFLOP/s.\n{versions}."
+    )
+
+
+def _replace_block(page, name, text):
+    block = re.compile(rf"(<!-- {re.escape(name)} -->\n).*?(<!-- end -->)", re.DOTALL)
+    if not block.search(page):
+        raise SystemExit(f"benchmarks.md has no block <!-- {name} --> ... <!-- end -->")
+    return block.sub(lambda match: f"{match[1]}{text}\n{match[2]}", page)
+
+
+def _chart(page):
+    """A bar for each row of the page that has a target."""
+    rows = re.findall(r"^\| ([^|]+) \|[^|]+\|[^|]+\| ([\d.]+)×[^|]*\| [\d.]+×", page, re.MULTILINE)
+    works, ratios = [work for work, _ in rows], [float(ratio) for _, ratio in rows]
+    figure = Figure((9, 0.8 + 0.22 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(works, [ratio - 1 for ratio in ratios], left=1)
+    axes.bar_label(bars, [f"{ratio:.1f}×" for ratio in ratios], padding=3, fontsize=8)
+    axes.set(xscale="log", xlim=(0.5, 2 * max(ratios)), ylim=(len(rows) - 0.4, -0.6))
+    axes.set_xlabel("speed-up over the fastest peer")
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.tick_params(labelsize=8)
+    return figure
+
+
+def main(results_path, docs):
+    run, peak = json.loads(results_path.read_text()), peak_flops()
+    tables = {}
+    for result in (benchmark["extra_info"] for benchmark in run["benchmarks"]):
+        tables.setdefault(result["table"], []).append(result)
+
+    path = docs / "benchmarks.md"
+    page = _replace_block(path.read_text(), "machine", _machine(run, peak))
+    for name, results in tables.items():
+        lines = [_HEADER, *(_row(result, peak) for result in results), *_mean_rows(results)]
+        page = _replace_block(page, name, "\n".join(lines))
+    path.write_text(page)
+    _chart(page).savefig(docs / "benchmarks.png", dpi=90)
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

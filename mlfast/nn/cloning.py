@@ -1,0 +1,118 @@
+"""Copies of a model's structure, and classes mixed in to them."""
+
+import collections
+import contextlib
+import functools
+import operator
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.nn.modules.module import _WrappedHook
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# `Module.compile` leaves a function here that calls the original.
+_NOT_COPIED = {"_compiled_call_impl"}
+
+
+class Mixin:
+    """Behaviour added to an existing module, which stays an instance of its own class."""
+
+    mixin: type
+    original_class: type
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # Pickle could not find the mixed class by its name.
+        return _new_mixed, (self.mixin, self.original_class), self.__getstate__()
+
+
+@functools.cache
+def _mixed_class(mixin: type, original: type) -> type:
+    members = {"mixin": mixin, "original_class": original, "__module__": original.__module__}
+    return type(original.__name__, (mixin, original), members)
+
+
+def _new_mixed(mixin: type, original: type) -> Any:
+    return object.__new__(_mixed_class(mixin, original))
+
+
+def original_class(module: nn.Module) -> type:
+    """The module's class, without anything mixed in."""
+    return module.original_class if isinstance(module, Mixin) else type(module)
+
+
+def mix_in(mixin: type, module: nn.Module) -> None:
+    """Give `module` the methods of `mixin`, in place of any mixed in before."""
+    module.__class__ = _mixed_class(mixin, original_class(module))
+
+
+class _Cloner:
+    def __init__(self, model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+        self.convert = convert
+        self.copies: dict[int, Any] = {
+            id(m): object.__new__(original_class(m)) for m in model.modules()
+        }
+        for module in model.modules():
+            vars(self.copies[id(module)]).update(
+                {
+                    name: self.copy(value)
+                    for name, value in vars(module).items()
+                    if name not in _NOT_COPIED
+                }
+            )
+
+    def copy(self, value: Any) -> Any:
+        if id(value) not in self.copies:
+            self.copies[id(value)] = value  # what a cycle leads back to
+            self.copies[id(value)] = self._rebuild(value)
+        return self.copies[id(value)]
+
+    def _rebuild(self, value: Any) -> Any:
+        kind = type(value)
+        if isinstance(value, Tensor):
+            return self.convert(value)
+        if kind in (dict, collections.OrderedDict):
+            return kind((key, self.copy(item)) for key, item in value.items())
+        if kind in (list, tuple, set):
+            return kind(map(self.copy, value))
+        if kind is types.MethodType and isinstance(value.__self__, nn.Module):
+            return types.MethodType(value.__func__, self.copy(value.__self__))
+        if kind is _WrappedHook and value.with_module:
+            return _WrappedHook(value.hook, self.copy(value.module()))
+        if kind is functools.partial:
+            return kind(self.copy(value.func), *map(self._redirect, value.args), **value.keywords)
+        if kind is types.FunctionType and value.__closure__:
+            return self._rebind(value)
+        return value
+
+    def _redirect(self, value: Any) -> Any:
+        """The copy of a module. Anything else that a function holds is its owner's, and shared."""
+        return self.copies.get(id(value), value) if isinstance(value, nn.Module) else value
+
+    def _rebind(self, function: Any) -> Any:
+        """Point a closure over `self`, such as a lambda made in `__init__`, at the copy."""
+        cells = list(function.__closure__)
+        for index, cell in enumerate(cells):
+            with contextlib.suppress(ValueError):  # the cell is empty
+                if isinstance(cell.cell_contents, nn.Module):
+                    cells[index] = types.CellType(self._redirect(cell.cell_contents))
+        if all(map(operator.is_, cells, function.__closure__)):
+            return function
+        rebound = types.FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__, tuple(cells)
+        )
+        rebound.__kwdefaults__ = function.__kwdefaults__
+        return functools.update_wrapper(rebound, function)
+
+
+def clone(model: Model, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Model:
+    """Copy a model's modules and containers, passing each tensor through `convert`.
+
+    Unlike `copy.deepcopy`, this shares other objects, so a hook still reports to its owner. The
+    copies have their original classes.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    return _Cloner(model, convert).copies[id(model)]

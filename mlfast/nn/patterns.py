@@ -1,0 +1,64 @@
+"""Recognises the stock modules that can be fused."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from mlfast.nn.cloning import original_class
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_POOLS: dict[type, tuple[str, int]] = {
+    nn.MaxPool1d: ("max", 1),
+    nn.MaxPool2d: ("max", 2),
+    nn.AvgPool1d: ("avg", 1),
+    nn.AvgPool2d: ("avg", 2),
+}
+
+
+def has_global_hooks() -> bool:
+    """Whether some hook watches every module."""
+    return any(getattr(torch_module, f"_global{name}") for name in _HOOKS)
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether skipping this module's call could be noticed: it has hooks, or a patched forward."""
+    return any(getattr(module, name) for name in _HOOKS) or "forward" in vars(module)
+
+
+def is_stock(module: Any, *kinds: type) -> bool:
+    """Whether calling `module` does just what torch's class of one of these kinds does."""
+    return original_class(module) in kinds and not is_watched(module)
+
+
+def tiling_window(
+    axes: int, kernel_size: Any, stride: Any, padding: Any, *flags: Any
+) -> tuple[int, ...] | None:
+    """The window of a pooling whose windows tile its input, with none of `flags` set."""
+
+    def per_axis(value: Any) -> tuple[Any, ...]:
+        values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+        return values * axes if len(values) == 1 else values
+
+    window = per_axis(kernel_size)
+    tiles = per_axis(stride or window) == window and per_axis(padding) == (0,) * axes
+    return (
+        window
+        if tiles and not any(flags) and all(isinstance(side, int) for side in window)
+        else None
+    )
+
+
+def pooling_of(module: Any, axes: int) -> dict[str, Any]:
+    """The `pool` and `pool_size` that equal `module`; empty if there are none."""
+    kind, its_axes = _POOLS.get(original_class(module), ("", 0))
+    if its_axes != axes or is_watched(module):
+        return {}
+    is_dilated = getattr(module, "dilation", 1) not in (1, (1,) * axes)
+    extras = (
+        getattr(module, name, None) for name in ("ceil_mode", "return_indices", "divisor_override")
+    )
+    window = tiling_window(
+        axes, module.kernel_size, module.stride, module.padding, is_dilated, *extras
+    )
+    return {"pool": kind, "pool_size": window} if window else {}
