@@ -9,13 +9,14 @@ from mlfast.ops.backends import use_backend
 from mlfast.training import EarlyStopping, History, Trainer
 
 if TYPE_CHECKING:
-    from mlfast.estimators import PCA
+    from mlfast.estimators import PCA, KernelPCA
 
 __version__ = "0.1.0"
 __all__ = [
     "PCA",
     "EarlyStopping",
     "History",
+    "KernelPCA",
     "Trainer",
     "freeze",
     "fuse",
@@ -29,6 +30,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # The estimators import scikit-learn, which takes about a second.
-    if name == "PCA":
+    if name in __all__:
         return getattr(importlib.import_module("mlfast.estimators"), name)
     raise AttributeError(f"module 'mlfast' has no attribute {name!r}")

@@ -37,6 +37,31 @@ def scree(variance_ratios: Any) -> "Figure":
     return figure
 
 
+def projection(scores: Any, labels: Any = None) -> "Figure":
+    """Scatter the first two columns of `scores`, coloured by `labels` if there are any."""
+    points, figure = _array(scores), _figure(6, 5)
+    if points.ndim != 2 or points.shape[1] < 2:
+        raise ValueError(f"scores must have at least 2 columns, got shape {points.shape}")
+    axes = figure.subplots()
+    axes.set(xlabel="component 1", ylabel="component 2")
+    names = (
+        np.zeros(len(points))
+        if labels is None
+        else np.asarray(labels.cpu() if isinstance(labels, torch.Tensor) else labels)
+    )
+    if names.shape != points.shape[:1]:
+        raise ValueError(f"labels must have shape {points.shape[:1]}, got {names.shape}")
+    groups = {
+        name: axes.plot(*points[names == name, :2].T, ".", markersize=4)[0]
+        for name in np.unique(names)
+    }
+    if labels is not None:
+        legend = figure.legend(groups.values(), [""] * len(groups), loc="outside right upper")
+        for text, name in zip(legend.get_texts(), groups, strict=True):
+            text.set(text=str(name), parse_math=False)
+    return figure
+
+
 def images(rows: Any, shape: Sequence[int], title: str = "") -> "Figure":
     """Show each row as an image of `shape`, ([channels,] height, width), on its own scale."""
     pictures = _array(rows).reshape(len(rows), -1, *shape[-2:]).transpose(0, 2, 3, 1)

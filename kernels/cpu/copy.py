@@ -7,7 +7,8 @@ from numba.core import cgutils, types
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.compiler.primitive import Lowering, primitive
 from mlfast.kernels.cpu.simd import VectorType, lanes, native_lanes, shuffle
-from mlfast.kernels.cpu.view import Layout, View, ViewType, emit_prefetch, vectors
+from mlfast.kernels.cpu.target import CACHE_LINE, VECTOR_BITS
+from mlfast.kernels.cpu.view import Layout, View, ViewType, emit_prefetch, prefetch, vectors
 
 # A transposition walks more streams than the hardware's prefetcher can follow.
 _LOOK_AHEAD = 256  # bytes
@@ -114,3 +115,13 @@ def clear(matrix: View) -> None:
     """Fill a matrix, which is often empty, with zeros."""
     if matrix.shape[0] > 0 and matrix.shape[1] > 0:
         _fill_with_zeros(matrix)
+
+
+@jit
+def prefetch_share(matrix: View, share: int, shares: int) -> None:
+    """Start to fetch one share of a matrix's rows, to hide the wait behind other work."""
+    if matrix.strides[1] == 1:
+        line = CACHE_LINE * lanes(matrix) // (VECTOR_BITS // 8)
+        for row in range(share * len(matrix) // shares, (share + 1) * len(matrix) // shares):
+            for start in range(0, matrix.shape[1], line):
+                prefetch(matrix[row, start:])

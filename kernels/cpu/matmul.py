@@ -6,16 +6,19 @@ registers, and hides the latency of two FMA units.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from numba.core import types
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
+from mlfast.kernels.cpu.compiler.primitive import Lowering, primitive
 from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.copy import clear, copy_stack
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.replay import temporary
-from mlfast.kernels.cpu.simd import broadcast, lanes, sum_lanes
+from mlfast.kernels.cpu.simd import VectorType, broadcast, coerce, lanes, shuffle, sum_lanes
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, strided, vectors
@@ -42,6 +45,31 @@ def panels(matrix: View) -> View:
     return vectors(matrix, lanes(matrix, PANEL_REGISTERS))
 
 
+@primitive
+def _multiply_add(scalar: types.Number, vector: VectorType, _: VectorType) -> Lowering:
+    """total + scalar * vector. An int32 stands for two int16, and the product is their dot."""
+
+    def emit(context: Any, builder: Any, left: Any, right: Any, total: Any) -> Any:
+        left = coerce(context, builder, left, scalar, vector)
+        if vector.is_float:
+            return builder.fadd(
+                total, builder.fmul(left, right, flags=["contract"]), flags=["contract"]
+            )
+        halves, wide = (
+            context.get_value_type(VectorType(kind, 2 * vector.lanes))
+            for kind in (types.int16, types.int32)
+        )
+        terms = builder.mul(
+            *(builder.sext(builder.bitcast(value, halves), wide) for value in (left, right))
+        )
+        even, odd = (
+            shuffle(builder, terms, terms, [*range(start, wide.count, 2)]) for start in (0, 1)
+        )
+        return builder.add(total, builder.add(even, odd))
+
+    return vector, emit
+
+
 def _tile_product(rows: int) -> Callable[[View, View, View, bool], None]:
     @jit
     def product(lefts: View, rights: View, out: View, accumulate: bool) -> None:
@@ -50,7 +78,9 @@ def _tile_product(rows: int) -> Callable[[View, View, View, bool], None]:
             left, panel = lefts[term], rights[term]
             for k in range(len(panel)):
                 panel_row = panel[k]
-                tile = tuple(tile[row] + left[row, k] * panel_row for row in range(rows))
+                tile = tuple(
+                    _multiply_add(left[row, k], panel_row, tile[row]) for row in range(rows)
+                )
         if accumulate:
             tile = tuple(tile[row] + out[row] for row in range(rows))
         for row in unrolled(rows):

@@ -2,13 +2,16 @@
 
 import ctypes
 import mmap
+import threading
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
 
 _HUGE_PAGE = 2 << 20
+_LARGEST_KEPT = 32 << 20
 
 
 @jit
@@ -39,6 +42,28 @@ def with_huge_pages(fresh: Tensor) -> Tensor:
         length = ctypes.c_size_t(fresh.data_ptr() + fresh.nbytes - start)
         ctypes.pythonapi.madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
     return fresh
+
+
+class Workspace(threading.local):
+    """Memory that one Python thread reuses from call to call, up to a limit.
+
+    The C library hands large blocks back to the system, so each call would fault them in again.
+    """
+
+    def __init__(self) -> None:
+        self._spare: Tensor | None = None
+
+    def take(self, nbytes: int) -> Tensor:
+        """At least `nbytes` uninitialised bytes."""
+        spare, self._spare = self._spare, None
+        if spare is not None and spare.nbytes >= nbytes:
+            return spare
+        return with_huge_pages(torch.empty(nbytes, dtype=torch.uint8, device="cpu"))
+
+    def give_back(self, block: Tensor) -> None:
+        """Keep a block from `take` for the next call."""
+        if block.nbytes <= _LARGEST_KEPT:
+            self._spare = block
 
 
 def sum_partials(partials: Tensor) -> Tensor:

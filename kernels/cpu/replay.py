@@ -11,13 +11,15 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
-from mlfast.kernels.cpu.memory import round_up, with_huge_pages
+from mlfast.kernels.cpu.memory import Workspace, round_up, with_huge_pages
 from mlfast.kernels.cpu.target import CACHE_LINE
 from mlfast.kernels.cpu.threads import Job, recording
 
 Function = TypeVar("Function", bound=Callable[..., None])
 
 _MOST_PROGRAMS = 512  # for each function
+
+_temporary_memory = Workspace()
 
 
 class _Layout(NamedTuple):
@@ -89,9 +91,10 @@ def replayed(function: Function) -> Function:
                 key[index] = _Layout(argument.shape, argument.stride(), argument.dtype)
                 bases.append(argument.data_ptr())
         program = record(torch.get_num_threads(), *key)
-        temporaries = torch.empty(program.temporary_bytes, dtype=torch.uint8, device="cpu")
-        bases[0] = with_huge_pages(temporaries).data_ptr()
+        temporaries = _temporary_memory.take(program.temporary_bytes)
+        bases[0] = temporaries.data_ptr()
         for job, places in program.steps:
             job.run([bases[base] + offset for base, offset in places])
+        _temporary_memory.give_back(temporaries)
 
     return cast(Function, replay)

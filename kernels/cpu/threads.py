@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.entry import Header, compile_kernel
 from mlfast.kernels.cpu.compiler.jit import Constant, ConstantType
-from mlfast.kernels.cpu.memory import round_up, with_huge_pages
+from mlfast.kernels.cpu.memory import Workspace, round_up
 from mlfast.kernels.cpu.target import CACHE_LINE
 from mlfast.kernels.cpu.view import ViewType
 
@@ -28,6 +28,8 @@ BETWEEN_SIGNALS = 1 << 32  # Python handles Ctrl-C only when a launch returns
 _torch_cpu = ctypes.CDLL(str(next(Path(torch.__file__).with_name("lib").glob("*torch_cpu.*"))))
 _parallel_for = _torch_cpu.torch_parallel_for  # (begin, end, grain, callback, context)
 _parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+
+_scratch_memory = Workspace()
 
 
 class Scratch:
@@ -105,9 +107,8 @@ class Job:
         words = self.words[:]
         for slot, address in zip(self.address_slots, addresses, strict=True):
             words[slot] = address
-        if size := self.workers * words[Header.SCRATCH_BYTES]:
-            scratch = with_huge_pages(torch.empty(size, dtype=torch.uint8, device="cpu"))
-            words[Header.SCRATCH] = scratch.data_ptr()
+        scratch = _scratch_memory.take(self.workers * words[Header.SCRATCH_BYTES])
+        words[Header.SCRATCH] = scratch.data_ptr()
         for first in range(0, self.tasks, self.tasks_at_once):
             words[Header.NEXT_TASK] = first
             words[Header.END_TASK] = min(first + self.tasks_at_once, self.tasks)
@@ -118,6 +119,7 @@ class Job:
                 raise RuntimeError(
                     f"the kernel {self.kernel.__module__}.{self.kernel.__name__} failed"
                 )
+        _scratch_memory.give_back(scratch)
 
 
 class _Recording(threading.local):

@@ -1,122 +1,377 @@
 """`PCA`, with scikit-learn's interface."""
 
+import copy as copying
+import math
 import numbers
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
+from sklearn import decomposition
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.decomposition._pca import _infer_dimension
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 from torch import Tensor
+from torch.utils.data import DataLoader
 
-from mlfast import ops
-from mlfast.ops.precision import working_dtype
-from mlfast.training.data import as_tensor, check_finite
+from mlfast.arrays import as_tensor
+from mlfast.estimators import krylov, solvers
+from mlfast.estimators.moments import Moments, measure
+from mlfast.estimators.solvers import Solution
+from mlfast.estimators.tables import Table, sparse_product
+from mlfast.nn import PCAProjection
 
+_LARGEST_DIRECT = 8192  # the side of a matrix that is solved outright: 512 MiB in float64
+_LARGEST_DIRECT_SPARSE = 2048  # sparse products are cheap, so iterating pays sooner
+_SMALL_SVD = 1 << 24  # n² d: a wide problem that is quick by any method
 
-def _matrix(X: Any, min_rows: int = 1) -> Tensor:
-    if not isinstance(X, Tensor):
-        dtypes = [np.float64, np.float32]
-        return as_tensor(
-            "X", check_array(X, dtype=dtypes, ensure_min_samples=min_rows, ensure_all_finite=False)
-        )
-    if X.ndim != 2 or len(X) < min_rows:
-        raise ValueError(f"X must be a matrix of at least {min_rows} row(s), got {tuple(X.shape)}")
-    return X.to(working_dtype(X))
-
-
-def _like(result: Tensor, X: Any) -> Any:
-    return result if isinstance(X, Tensor) else result.detach().cpu().numpy()
+# What `partial_fit` leaves to be solved for when it is first read.
+_SOLVED = (
+    "components_", "explained_variance_", "explained_variance_ratio_", "singular_values_", "mean_",
+    "scale_", "noise_variance_", "n_components_", "_spreads",
+)  # fmt: skip
 
 
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """Exact principal component analysis, with scikit-learn's attributes and signs.
+    """Principal component analysis, with scikit-learn's parameters, attributes and signs.
 
-    Arrays and DataFrames give arrays. Tensors give tensors, on their device.
+    Arrays, DataFrames and SciPy sparse matrices give arrays. Tensors give tensors, on their device.
+    An error leaves the estimator as it was.
 
     Parameters
     ----------
-    n_components : int or float, optional
-        How many components to keep, or the fraction of the variance that they must exceed. By
-        default all are kept.
+    n_components : int, float or "mle", optional
+        How many components to keep, the fraction of the variance that they must exceed, or Minka's
+        estimate. By default all are kept.
     whiten : bool
         Scale each output to variance 1. Outputs beyond the data's rank are 0.
+    standardize : bool
+        First divide each column by its standard deviation, `scale_`, as `StandardScaler` does.
+    svd_solver : {"auto", "full", "covariance_eigh", "arpack", "randomized"}
+        "auto" solves the covariance or the Gram matrix, whichever is smaller, and iterates if both
+        are too large. "full" is an SVD in float64. "arpack" and "randomized" iterate where few
+        enough components are wanted.
+    tol : float
+        Iteration ends when each component v has ‖C v - λ v‖ ≤ tol λ₁. 0 stands for 1e-5 in float32
+        and 1e-10 in float64.
+    n_oversamples : int
+        Extra vectors to iterate on.
+    random_state : int or RandomState, optional
+        Seeds the iteration. By default every fit starts alike.
+    copy, iterated_power, power_iteration_normalizer
+        Accepted, and without effect: the input is never changed, and iteration runs to `tol`.
 
     Examples
     --------
-    >>> X = np.random.default_rng(0).normal(size=(100, 5))
-    >>> PCA(2).fit_transform(X).shape
+    >>> PCA(2).fit_transform(torch.randn(100, 5).numpy()).shape
     (100, 2)
     """
 
-    def __init__(self, n_components: float | None = None, *, whiten: bool = False) -> None:
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        **decomposition.PCA._parameter_constraints,
+        "standardize": ["boolean"],
+    }
+
+    def __init__(
+        self,
+        n_components: Any = None,
+        *,
+        copy: bool = True,
+        whiten: bool = False,
+        svd_solver: str = "auto",
+        tol: float = 0.0,
+        iterated_power: int | str = "auto",
+        n_oversamples: int = 10,
+        power_iteration_normalizer: str = "auto",
+        random_state: Any = None,
+        standardize: bool = False,
+    ) -> None:
         self.n_components = n_components
+        self.copy = copy
         self.whiten = whiten
+        self.svd_solver = svd_solver
+        self.tol = tol
+        self.iterated_power = iterated_power
+        self.n_oversamples = n_oversamples
+        self.power_iteration_normalizer = power_iteration_normalizer
+        self.random_state = random_state
+        self.standardize = standardize
+
+    # Fitting
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Find the components of `X`, (samples, features). An error changes nothing."""
-        rows = _matrix(X, min_rows=2).detach()
-        check_finite("X", rows)
-        components, variances, mean = ops.pca(rows, min(rows.shape))
-        ratios = variances / variances.sum().clamp(min=torch.finfo(rows.dtype).tiny)
-        k = self._count_components(ratios)
+        """Find the components of `X`: (samples, features), or a DataLoader of such batches."""
+        self._validate_params()
+        fitted = type(self)(**self.get_params())
+        if isinstance(X, DataLoader):
+            fitted.partial_fit(X)._solve_moments()
+        else:
+            fitted._fit_table(X)
+        return self._become(fitted)
 
-        validate_data(self, X, skip_check_array=True)
-        self.n_samples_, self.n_components_ = len(rows), k
-        self.components_ = _like(components[:k].clone(), X)
-        self.mean_ = _like(mean, X)
-        self.explained_variance_ = _like(variances[:k], X)
-        self.explained_variance_ratio_ = _like(ratios[:k], X)
-        self.singular_values_ = _like((variances[:k] * (len(rows) - 1)).sqrt(), X)
-        self.noise_variance_ = float(variances[k:].mean()) if k < len(variances) else 0.0
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Add rows, or a DataLoader's. The result is that of one `fit` on all rows so far.
+
+        Memory does not grow with the rows, and the components are solved for when first read.
+        """
+        self._validate_params()
+        updated = copying.copy(self)
+        for batch in X if isinstance(X, DataLoader) else [X]:
+            rows = (
+                (batch[0] if isinstance(batch, (tuple, list)) else batch).flatten(1)
+                if batch is not X
+                else X
+            )
+            table, is_first = Table(rows), not hasattr(updated, "n_samples_")
+            validate_data(updated, rows, reset=is_first, skip_check_array=True)
+            self._check_count(math.inf, table.d)
+            updated._gives_tensors = table.is_tensor
+            updated._add(measure(table))
+        return self._become(updated)
+
+    def merge(self, *others: "PCA") -> Self:
+        """Add the rows that other estimators have been fitted on, as if by `partial_fit`."""
+        updated = copying.copy(self)
+        for other in others:
+            check_is_fitted(other)
+            if not hasattr(updated, "n_samples_"):
+                kept = ("n_features_in_", "feature_names_in_", "_gives_tensors")
+                updated.__dict__.update(
+                    {name: vars(other)[name] for name in kept if name in vars(other)}
+                )
+            if list(getattr(other, "feature_names_in_", [])) != list(
+                getattr(updated, "feature_names_in_", [])
+            ):
+                raise ValueError(
+                    "the estimators must have the same feature names, in the same order"
+                )
+            updated._add(other._kept_moments())
+        return self._become(updated)
+
+    def merge_ranks(self, group: Any = None) -> Self:
+        """Merge the partial fits of all ranks of `torch.distributed`. Every rank must call this."""
+        ranks: list[Any] = [None] * torch.distributed.get_world_size(group)
+        torch.distributed.all_gather_object(ranks, self, group)
+        fitted = [rank for rank in ranks if hasattr(rank, "n_samples_")]
+        return self._become(type(self)(**self.get_params()).merge(*fitted))
+
+    def align_signs(self, reference: Any) -> Self:
+        """Flip the components that point away from those of `reference`, a PCA or a matrix."""
+        components = self._tensor("components_")
+        others = as_tensor("reference", getattr(reference, "components_", reference)).to(components)
+        if others.shape != components.shape:
+            raise ValueError(
+                f"reference must have shape {tuple(components.shape)}, got {tuple(others.shape)}"
+            )
+        opposes = (components * others).sum(1, keepdim=True) < 0
+        self.components_ = self._output(torch.where(opposes, -components, components))
         return self
+
+    def _become(self, other: "PCA") -> Self:
+        """Take over a finished fit, so that a failed one has changed nothing."""
+        for name in (*_SOLVED, "feature_names_in_"):
+            self.__dict__.pop(name, None)
+        self.__dict__.update(vars(other))
+        return self
+
+    def _kept_moments(self) -> Moments:
+        if self._moments is None:
+            raise ValueError(
+                "this fit kept no covariance to add to: use partial_fit from the start"
+            )
+        return self._moments
+
+    def _add(self, moments: Moments) -> None:
+        self._moments: Moments | None = (
+            self._kept_moments().merged(moments) if hasattr(self, "n_samples_") else moments
+        )
+        self.n_samples_ = self.n_samples_seen_ = self._kept_moments().rows
+        for name in _SOLVED:
+            self.__dict__.pop(name, None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _SOLVED and self.__dict__.get("_moments") is not None:
+            try:
+                self._solve_moments()
+            except ValueError as error:
+                raise NotFittedError(f"too few rows have been seen: {error}") from error
+            return self.__dict__[name]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def _check_count(self, n: float, d: int) -> int:
+        """Check `n_components`, and return how many components to solve for."""
+        wanted, available = self.n_components, int(min(n, d))
+        if n < 2:
+            raise ValueError(f"PCA needs at least 2 samples, got n_samples={n}")
+        if wanted == "mle" and n < d:
+            raise ValueError("n_components='mle' is only supported if n_samples >= n_features")
+        if not isinstance(wanted, numbers.Integral):
+            return available
+        if int(wanted) > available:
+            raise ValueError(
+                f"n_components={wanted} must be between 0 and "
+                f"min(n_samples, n_features)={available}"
+            )
+        return max(int(wanted), 1)
+
+    def _solve_moments(self) -> None:
+        moments = self._kept_moments()
+        k = self._check_count(moments.rows, len(moments.mean))
+        self._store(solvers.from_moments(moments, k, self.standardize), moments.dtype)
+
+    def _fit_table(self, X: Any) -> None:
+        table = Table(X, min_rows=2)
+        validate_data(self, X, skip_check_array=True)
+        n, d, k = table.n, table.d, self._check_count(table.n, table.d)
+        self._gives_tensors, solver, width = (
+            table.is_tensor,
+            self.svd_solver,
+            k + self.n_oversamples,
+        )
+        is_large = d > _LARGEST_DIRECT_SPARSE if table.is_sparse else min(n, d) > _LARGEST_DIRECT
+        wants_iteration = solver in ("arpack", "randomized") or (
+            solver != "covariance_eigh" and is_large and (solver == "auto" or table.is_sparse)
+        )
+        if wants_iteration and (krylov.MOST_BLOCKS + 1) * width <= d:
+            random = check_random_state(0 if self.random_state is None else self.random_state)
+            solution = solvers.iteratively(table, k, self.standardize, width, self.tol, random)
+        elif table.is_sparse or solver == "covariance_eigh" or (d <= n and solver != "full"):
+            self._add(measure(table))
+            self._solve_moments()
+            return
+        elif solver == "full" or n * n * d <= _SMALL_SVD:
+            solution = solvers.by_svd(table, self.standardize)
+        else:
+            solution = solvers.by_gram_matrix(table, k, self.standardize)
+        self._moments, self.n_samples_, self.n_samples_seen_ = None, n, n
+        self._store(solution, table.dtype)
+
+    def _store(self, solution: Solution, dtype: torch.dtype) -> None:
+        variances, wanted = solution.variances.clamp(min=0), self.n_components
+        ratios = variances / solution.total_variance.clamp(min=torch.finfo(variances.dtype).tiny)
+        available = min(self.n_samples_, self.n_features_in_)
+        if wanted == "mle":
+            k = int(_infer_dimension(variances.cpu().numpy(), self.n_samples_))
+        elif wanted is None or isinstance(wanted, numbers.Integral):
+            k = available if wanted is None else int(wanted)
+        else:
+            k = min(int((ratios.cumsum(0) <= wanted).sum()) + 1, available)
+
+        rest = (
+            variances[k:].sum()
+            if len(variances) >= available
+            else solution.total_variance - variances[:k].sum()
+        )
+        self.n_components_ = k
+        self.noise_variance_ = max(float(rest), 0.0) / (available - k) if k < available else 0.0
+        for name, value in {
+            "components_": solution.components[:k],
+            "explained_variance_": variances[:k],
+            "explained_variance_ratio_": ratios[:k],
+            "singular_values_": (variances[:k] * (self.n_samples_ - 1)).sqrt(),
+            "mean_": solution.mean,
+            "scale_": solution.scale,
+            "_spreads": torch.where(variances > solution.noise, variances, 0)[:k].sqrt(),
+        }.items():
+            setattr(self, name, None if value is None else self._output(value.to(dtype, copy=True)))
+
+    def _output(self, value: Tensor) -> Any:
+        return value if self._gives_tensors else value.cpu().numpy()
+
+    # Using a fit
+
+    def _tensor(self, name: str) -> Tensor:
+        check_is_fitted(self)
+        return as_tensor(name, getattr(self, name))
+
+    def _in_original_units(self, rows: Tensor, power: int) -> Tensor:
+        return rows if self.scale_ is None else rows * self._tensor("scale_") ** power
+
+    def _projection(self) -> Tensor:
+        matrix, spreads = (
+            self._in_original_units(self._tensor("components_"), -1),
+            self._tensor("_spreads"),
+        )
+        return matrix * torch.where(spreads > 0, 1 / spreads, 0)[:, None] if self.whiten else matrix
+
+    def _read(self, X: Any, accept_sparse: bool = True) -> Table:
+        check_is_fitted(self)
+        table = Table(X, accept_sparse=accept_sparse)
+        validate_data(self, X, reset=False, skip_check_array=True)
+        return table
 
     def transform(self, X: Any) -> Any:
         """Project `X` onto the components."""
-        check_is_fitted(self)
-        rows = _matrix(X)
-        check_finite("X", rows)
-        validate_data(self, X, reset=False, skip_check_array=True)
-        scores = (rows - self._fitted("mean_", rows)) @ self._fitted("components_", rows).T
-        if self.whiten:
-            spreads = self._spreads(rows)
-            scores = scores * torch.where(spreads > 0, 1 / spreads, 0)
-        return _like(scores, X)
+        table = self._read(X)
+        dtype = torch.float64 if table.is_sparse else table.dtype
+        mean, projection = (
+            part.to(table.device, dtype) for part in (self._tensor("mean_"), self._projection())
+        )
+        if table.is_sparse:
+            return table.like(
+                (sparse_product(table.values, projection.T) - projection @ mean).to(table.dtype)
+            )
+        scores = torch.cat([(block - mean) @ projection.T for block in table.blocks()])
+        table.require_finite(scores.detach().sum(0))
+        return table.like(scores)
 
     def inverse_transform(self, X: Any) -> Any:
         """Return the points whose projections are `X`."""
-        check_is_fitted(self)
-        scores = _matrix(X)
-        if scores.shape[1] != self.n_components_:
-            raise ValueError(f"X must have {self.n_components_} columns, got {scores.shape[1]}")
+        matrix, table = (
+            self._in_original_units(self._tensor("components_"), 1),
+            Table(X, accept_sparse=False),
+        )
+        if table.d != self.n_components_:
+            raise ValueError(f"X must have {self.n_components_} columns, got {table.d}")
         if self.whiten:
-            scores = scores * self._spreads(scores)
-        return _like(
-            torch.addmm(self._fitted("mean_", scores), scores, self._fitted("components_", scores)),
-            X,
+            matrix = matrix * self._tensor("_spreads")[:, None]
+        scores = X.to(table.dtype) if table.is_tensor else table.dense()
+        return table.like(torch.addmm(self._tensor("mean_").to(scores), scores, matrix.to(scores)))
+
+    def to_module(self) -> PCAProjection:
+        """Return `transform` as a layer, in torch's default dtype."""
+        layer = PCAProjection(self.n_features_in_, self.n_components_)
+        layer.load_state_dict({"mean": self._tensor("mean_"), "projection": self._projection()})
+        return layer
+
+    # Probabilistic PCA
+
+    def _covariance(self) -> Tensor:
+        components = self._tensor("components_")
+        signal = (self._tensor("explained_variance_") - self.noise_variance_).clamp(min=0)
+        matrix = components.T * signal @ components
+        matrix.diagonal().add_(self.noise_variance_)
+        return self._in_original_units(self._in_original_units(matrix, 1).T, 1)
+
+    def get_covariance(self) -> Any:
+        """Return the covariance of the data under the fitted model."""
+        return self._output(self._covariance())
+
+    def get_precision(self) -> Any:
+        """Return the inverse of `get_covariance`."""
+        return self._output(self._covariance().inverse())
+
+    def score_samples(self, X: Any) -> Any:
+        """Return each row's log-likelihood under the fitted model."""
+        table = self._read(X, accept_sparse=False)
+        mean, covariance = (
+            part.to(table.device, torch.float64)
+            for part in (self._tensor("mean_"), self._covariance())
+        )
+        precision = covariance.inverse()
+        distances = torch.cat(
+            [((block - mean) @ precision * (block - mean)).sum(1) for block in table.blocks()]
+        )
+        table.require_finite(distances.detach())
+        return table.like(
+            (-0.5 * (distances + table.d * math.log(2 * math.pi) + covariance.logdet())).to(
+                table.dtype
+            )
         )
 
-    def _count_components(self, ratios: Tensor) -> int:
-        wanted, available = self.n_components, len(ratios)
-        if wanted is None:
-            return available
-        if isinstance(wanted, numbers.Integral) and 1 <= int(wanted) <= available:
-            return int(wanted)
-        if isinstance(wanted, numbers.Real) and 0 < float(wanted) < 1:
-            return min(int((ratios.cumsum(0) <= wanted).sum()) + 1, available)
-        raise ValueError(
-            f"n_components must be an integer from 1 to min(n_samples, n_features)={available}, "
-            f"a fraction or None, got {wanted!r}"
-        )
-
-    def _fitted(self, name: str, like: Tensor) -> Tensor:
-        return as_tensor(name, getattr(self, name)).to(like)
-
-    def _spreads(self, like: Tensor) -> Tensor:
-        """Each output's standard deviation: 0 where it is only rounding error."""
-        variances = as_tensor("explained_variance_", self.explained_variance_)
-        noise = variances[0] * torch.finfo(variances.dtype).eps * 4
-        return torch.where(variances > noise, variances, 0).sqrt().to(like)
+    def score(self, X: Any, y: Any = None) -> float:
+        """Return the mean of `score_samples`."""
+        return float(self.score_samples(X).mean())
 
     @property
     def _n_features_out(self) -> int:
@@ -125,4 +380,5 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        tags.input_tags.sparse = True
         return tags

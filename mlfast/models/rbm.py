@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlfast import ops
+from mlfast.arrays import as_tensor
 from mlfast.ops.checks import check_count
 from mlfast.ops.rbm_arguments import check_bernoulli_values
 from mlfast.training import EarlyStopping, History
-from mlfast.training.data import TensorBatches, as_tensor
+from mlfast.training.data import TensorBatches
 from mlfast.training.loop import Loop
 
 _INITIAL_SPREAD = 0.01  # of the weights: small, so that no unit starts saturated

@@ -19,7 +19,6 @@ BACKENDS: dict[str, str | None] = {
     "cuda": "mlfast has no CUDA kernels yet",
     "reference": None,
 }
-KERNEL_DTYPES = (torch.float32, torch.float64)
 
 
 class _Request(threading.local):  # torch.compile can guard on this, but not on a ContextVar
@@ -67,7 +66,9 @@ def is_transformed() -> bool:
     )
 
 
-def _general_obstacle(tensors: tuple[Tensor | None, ...]) -> str | None:
+def _general_obstacle(
+    tensors: tuple[Tensor | None, ...], dtypes: tuple[torch.dtype, ...]
+) -> str | None:
     if is_transformed():
         return "a function transform or an export is active"
     for tensor in tensors:
@@ -75,7 +76,7 @@ def _general_obstacle(tensors: tuple[Tensor | None, ...]) -> str | None:
             continue
         if not tensor.is_cpu:
             return f"a tensor is on {tensor.device}"
-        if tensor.dtype not in KERNEL_DTYPES:
+        if tensor.dtype not in dtypes:
             return f"a tensor is {tensor.dtype}"
         if not torch.compiler.is_compiling() and is_traceable_wrapper_subclass(tensor):
             return f"a tensor is a {type(tensor).__name__}"
@@ -83,7 +84,11 @@ def _general_obstacle(tensors: tuple[Tensor | None, ...]) -> str | None:
 
 
 def runs_kernel(
-    op: str, *tensors: Tensor | None, wins: bool = True, obstacle: str | None = None
+    op: str,
+    *tensors: Tensor | None,
+    wins: bool = True,
+    obstacle: str | None = None,
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float64),
 ) -> bool:
     """Decide whether our kernel serves this call of `op`.
 
@@ -95,11 +100,11 @@ def runs_kernel(
         reason = "there is nothing to compute"
     elif _request.backend is None:
         reason = (
-            (obstacle or _general_obstacle(tensors) or "")
+            (obstacle or _general_obstacle(tensors, dtypes) or "")
             if wins
             else "torch is faster on this shape"
         )
-    elif reason := obstacle or _general_obstacle(tensors) or "":
+    elif reason := obstacle or _general_obstacle(tensors, dtypes) or "":
         raise RuntimeError(f"the {_request.backend} back end cannot run this {op}: {reason}")
     if not torch.compiler.is_compiling():
         _log.debug("%s: %s", op, f"reference, because {reason}" if reason else "numba")

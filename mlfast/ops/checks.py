@@ -58,12 +58,21 @@ def check_count(name: str, value: int, minimum: int) -> int:
     return value
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python may branch on this tensor's value: it is real, and no graph is being made."""
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
+        return False
+    is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return not (
+        is_captured or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    )
+
+
 def check_values(holds: Tensor, message: str) -> None:
     """Require that a boolean scalar is true: now if it can be read, else when the graph runs."""
     if torch._C._are_functorch_transforms_active() or holds.is_meta:
         return
-    is_traced = torch.compiler.is_compiling() or type(holds) is not Tensor
-    if is_traced or (holds.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not is_readable(holds):
         torch._assert_async(holds, message)
     elif not holds:
         raise ValueError(message)

@@ -1,7 +1,7 @@
 """`covariance`, and the moments that `pca` shares with it."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,65 +14,84 @@ from mlfast.ops.registry import kernel_op, needs_gradient, public_op
 # A float32 matrix product loses digits over many rows, so the reference takes them in pieces.
 _LONGEST_SUM, _PIECES = 1 << 14, 16
 
-# Below, `shares` are weights that sum to 1 in each problem, or None for equal weights.
+
+class Observations(NamedTuple):
+    """Checked arguments."""
+
+    x: Tensor  # (..., n, d) in working precision, or uint8 if there are no weights
+    shares: Tensor | None  # (..., n): weights that sum to 1 in each problem
+    correction: int
+
+    def origin(self) -> Tensor:
+        """A row that counts. Subtracting it first loses no digits and makes a constant column 0."""
+        x = self.x.detach()
+        if self.shares is None:
+            return x[..., 0, :]
+        return x.take_along_dim(self.shares.argmax(-1)[..., None, None], dim=-2)[..., 0, :]
+
+    def divisors(self) -> Tensor:
+        """What turns each problem's scatter matrix into its covariance."""
+        if self.shares is None:
+            return self.x.new_full((), self.x.shape[-2] - self.correction).expand(self.x.shape[:-2])
+        return 1 - self.correction * self.shares.square().sum(-1)
+
+    def centred(self) -> tuple[Tensor, Tensor]:
+        """Return the mean minus the origin, and the rows minus the mean."""
+        rows = self.x - self.origin()[..., None, :]
+        if self.shares is None:
+            offset = rows.mean(-2)
+        else:
+            rows = torch.where((self.shares[..., None] != 0) | rows.isfinite(), rows, 0)
+            offset = (rows * self.shares[..., None]).sum(-2)
+        return offset, rows - offset[..., None, :]
 
 
-def _origin(x: Tensor, shares: Tensor | None) -> Tensor:
-    """A row that counts. Subtracting it first loses no digits and makes a constant column 0."""
-    if shares is None:
-        return x.detach()[..., 0, :]
-    return x.detach().take_along_dim(shares.argmax(-1)[..., None, None], dim=-2)[..., 0, :]
-
-
-def centre(x: Tensor, shares: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return the mean of the rows of `x`, and the rows minus that mean."""
-    origin = _origin(x, shares)
-    offsets = x - origin[..., None, :]
-    if shares is None:
-        mean = offsets.mean(-2)
-    else:
-        offsets = torch.where((shares[..., None] != 0) | offsets.isfinite(), offsets, 0)
-        mean = (offsets * shares[..., None]).sum(-2)
-    return origin + mean, offsets - mean[..., None, :]
-
-
-def _moments_reference(x: Tensor, shares: Tensor | None) -> tuple[Tensor, Tensor]:
-    mean, centred = centre(x, shares)
-    weighted = centred if shares is None else centred * shares[..., None]
-    pieces = 1 if x.shape[-2] <= _LONGEST_SUM else _PIECES
+def _reference(data: Observations) -> tuple[Tensor, Tensor]:
+    offset, centred = data.centred()
+    weighted = centred if data.shares is None else centred * data.shares[..., None]
+    pieces = 1 if centred.shape[-2] <= _LONGEST_SUM else _PIECES
     pairs = zip(weighted.tensor_split(pieces, -2), centred.tensor_split(pieces, -2), strict=True)
-    with full_precision(x):
+    with full_precision(centred):
         scatter = functools.reduce(torch.add, [left.mT @ right for left, right in pairs])
-    return mean, scatter if shares is None else (scatter + scatter.mT) / 2
+    scatter = scatter if data.shares is None else (scatter + scatter.mT) / 2
+    return offset, scatter / data.divisors()[..., None, None]
 
 
-def _moments_cpu(x: Tensor, shares: Tensor | None) -> tuple[Tensor, Tensor]:
-    from mlfast.kernels.cpu.covariance import moments
+def _moments_cpu(x: Tensor, shares: Tensor | None, correction: int) -> tuple[Tensor, Tensor]:
+    from mlfast.kernels.cpu.covariance.floats import moments
+    from mlfast.kernels.cpu.covariance.pixels import pixel_sums
 
-    return moments(x, shares, _origin(x, shares))
-
-
-def _moments_fake(x: Tensor, shares: Tensor | None) -> tuple[Tensor, Tensor]:
-    batch, _, d = x.shape
-    return x.new_empty(batch, d), x.new_empty(batch, d, d)
-
-
-def _setup_context(ctx: Any, inputs: tuple[Tensor, Tensor | None], output: Any) -> None:
-    ctx.save_for_backward(*inputs)
+    if x.dtype == torch.uint8:
+        (sums, products), n = pixel_sums(x), x.shape[1]
+        scatter = products.sub_((sums[:, :, None] * sums[:, None, :]).div_(n))
+        return sums / n, scatter.div_(n - correction)
+    data = Observations(x, shares, correction)
+    return moments(x, shares, data.origin(), data.divisors())
 
 
-def _backward(ctx: Any, d_mean: Tensor, d_scatter: Tensor) -> tuple[Tensor, None]:
+def _moments_fake(x: Tensor, shares: Tensor | None, correction: int) -> tuple[Tensor, Tensor]:
+    (batch, _, d), dtype = x.shape, torch.float64 if x.dtype == torch.uint8 else x.dtype
+    return x.new_empty(batch, d, dtype=dtype), x.new_empty(batch, d, d, dtype=dtype)
+
+
+def _setup_context(ctx: Any, inputs: tuple[Tensor, Tensor | None, int], output: Any) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.correction = inputs[2]
+
+
+def _backward(ctx: Any, d_offset: Tensor, d_matrix: Tensor) -> tuple[Tensor, None, None]:
     x, shares = ctx.saved_tensors
-    _, centred = centre(x, shares)
-    from_mean = d_mean[:, None] / x.shape[1] if shares is None else d_mean[:, None]
+    data = Observations(x, shares, ctx.correction)
+    from_mean = d_offset[:, None] / x.shape[1] if shares is None else d_offset[:, None]
     with full_precision(x):
-        d_x = torch.baddbmm(from_mean, centred, d_scatter + d_scatter.mT)
-    return d_x if shares is None else d_x * shares[..., None], None
+        d_scatter = (d_matrix + d_matrix.mT) / data.divisors()[:, None, None]
+        d_x = torch.baddbmm(from_mean, data.centred()[1], d_scatter)
+    return d_x if shares is None else d_x * shares[..., None], None, None
 
 
 _moments = kernel_op(
     "_moments",
-    "(Tensor x, Tensor? shares) -> (Tensor, Tensor)",
+    "(Tensor x, Tensor? shares, int correction) -> (Tensor, Tensor)",
     cpu=_moments_cpu,
     fake=_moments_fake,
     setup_context=_setup_context,
@@ -80,19 +99,19 @@ _moments = kernel_op(
 )
 
 
-def check_observations(
-    x: Tensor, weights: Tensor | None, correction: int
-) -> tuple[Tensor, Tensor | None]:
-    """Check the arguments. Returns `x` in working precision, and each row's share of the weight."""
+def check_observations(x: Tensor, weights: Tensor | None, correction: int) -> Observations:
+    """Check the arguments of `covariance`."""
     check_tensors(x=x, weights=weights, optional=("weights",))
     check_real("x", x)
     if x.ndim < 2:
         raise ValueError(f"x must be (..., observations, features), got {tuple(x.shape)}")
-    if x.shape[-2] <= check_count("correction", correction, 0):
+    correction = check_count("correction", correction, 0)
+    if x.shape[-2] <= correction:
         raise ValueError(f"x must have at least {correction + 1} observations, got {x.shape[-2]}")
-    x = x.to(working_dtype(x))
     if weights is None:
-        return x, None
+        return Observations(
+            x if x.dtype == torch.uint8 else x.to(working_dtype(x)), None, correction
+        )
 
     check_real("weights", weights)
     rows = x.shape[:-1]
@@ -100,36 +119,33 @@ def check_observations(
         raise ValueError(
             f"weights must have shape {tuple(rows)} or ({rows[-1]},), got {tuple(weights.shape)}"
         )
-    weights = weights.to(x.dtype)
+    weights = weights.to(working_dtype(x))
     check_values(
         ((weights >= 0) & weights.isfinite()).all(), "weights must be finite and not negative"
     )
-    return x, (weights / weights.sum(-1, keepdim=True)).expand(rows)
-
-
-def divisor(x: Tensor, shares: Tensor | None, correction: int) -> Tensor | int:
-    """What turns a scatter matrix into a covariance."""
-    if shares is None:
-        return x.shape[-2] - correction
-    return 1 - correction * shares.square().sum(-1)[..., None, None]
+    shares = (weights / weights.sum(-1, keepdim=True)).expand(rows)
+    return Observations(x.to(weights.dtype), shares, correction)
 
 
 def _kernel_wins(x: Tensor) -> bool:
-    return x.numel() >= 1 << 14
+    n, d = x.shape[-2:]
+    return x.numel() * (d + 64) >= 1 << 23 and 8 * n >= d
 
 
-def mean_and_covariance(x: Tensor, shares: Tensor | None, correction: int) -> tuple[Tensor, Tensor]:
-    """The two moments of the result of `check_observations`."""
+def moments(data: Observations) -> tuple[Tensor, Tensor]:
+    """Return the mean minus `data.origin()`, and the covariance. For uint8 they are float64."""
+    x, shares, correction = data
     *batch, n, d = x.shape
     obstacle = "the weights need a gradient" if needs_gradient(shares) else None
-    if runs_kernel("covariance", x, shares, wins=_kernel_wins(x), obstacle=obstacle):
-        mean, scatter = _moments(
-            x.reshape(-1, n, d), None if shares is None else shares.reshape(-1, n)
-        )
-        mean, scatter = mean.view(*batch, d), scatter.view(*batch, d, d)
-    else:
-        mean, scatter = _moments_reference(x, shares)
-    return mean, scatter / divisor(x, shares, correction)
+    dtypes = (torch.float32, torch.float64, torch.uint8)
+    if not runs_kernel(
+        "covariance", x, shares, wins=_kernel_wins(x), obstacle=obstacle, dtypes=dtypes
+    ):
+        return _reference(data._replace(x=x.double()) if x.dtype == torch.uint8 else data)
+    offset, matrix = _moments(
+        x.reshape(-1, n, d), None if shares is None else shares.reshape(-1, n), correction
+    )
+    return offset.view(*batch, d), matrix.view(*batch, d, d)
 
 
 @public_op("(Tensor x, *, Tensor? weights=None, int correction=1) -> Tensor")
@@ -137,7 +153,7 @@ def covariance(x: Tensor, *, weights: Tensor | None = None, correction: int = 1)
     """Compute the covariance matrix of the columns of each matrix in a batch.
 
     The result is as accurate for data far from 0 as for centred data. Half types are computed in
-    float32, and autocast is ignored.
+    float32, uint8 without weights exactly, and autocast is ignored.
 
     Parameters
     ----------
@@ -159,5 +175,4 @@ def covariance(x: Tensor, *, weights: Tensor | None = None, correction: int = 1)
     tensor([[ 2., -4.],
             [-4.,  8.]])
     """
-    rows, shares = check_observations(x, weights, correction)
-    return mean_and_covariance(rows, shares, correction)[1].to(result_dtype(x))
+    return moments(check_observations(x, weights, correction))[1].to(result_dtype(x))

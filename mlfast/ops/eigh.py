@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from mlfast.kernels.eigh_sign import TIE_IN_EPS
-from mlfast.ops.backends import runs_kernel
-from mlfast.ops.checks import check_floating, check_tensors
+from mlfast.ops.backends import is_transformed, runs_kernel
+from mlfast.ops.checks import check_floating, check_tensors, is_readable
 from mlfast.ops.precision import full_precision, is_autocast, working_dtype
-from mlfast.ops.registry import kernel_op, public_op
+from mlfast.ops.registry import kernel_op, needs_gradient, public_op
 
 _REPEATED_IN_EPS = 8  # eigenvalues this close, relative to their size, are the same one
 
@@ -19,15 +19,22 @@ def leading_signs(rows: Tensor) -> Tensor:
     """The sign, shaped (..., 1), that makes the largest entry of each row positive."""
     sizes = rows.detach().abs()
     tied = sizes.amax(-1, keepdim=True) * (1 - TIE_IN_EPS * torch.finfo(rows.dtype).eps)
-    leader = (sizes >= tied).to(torch.uint8).argmax(-1, keepdim=True)
+    leader = (sizes >= tied).max(-1, keepdim=True).indices
     return torch.where(rows.gather(-1, leader) < 0, -1, 1).to(rows.dtype)
 
 
-def _solve_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
-    """Solve the lower triangles. One non-finite matrix must not fail the whole batch."""
+def _finite_triangles(a: Tensor) -> tuple[Tensor, Tensor]:
+    """Zero the matrices that are not finite, because one would make torch fail the whole batch."""
+    if is_readable(total := a.sum()) and a.is_cpu and math.isfinite(abs(total.item())):
+        return a, total.new_ones((*a.shape[:-2], 1, 1), dtype=torch.bool)
     lower = a.tril()
     is_finite = lower.abs().amax((-2, -1), keepdim=True).isfinite()
-    values, vectors = torch.linalg.eigh(torch.where(is_finite, lower, 0))
+    return torch.where(is_finite, lower, 0), is_finite
+
+
+def _solve_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
+    lower, is_finite = _finite_triangles(a)
+    values, vectors = torch.linalg.eigh(lower)
     signs = torch.where(is_finite, leading_signs(vectors.mT), math.nan)
     return torch.where(is_finite[..., 0], values, math.nan), vectors * signs.mT
 
@@ -88,16 +95,17 @@ class _ReferenceWithJvp(_Reference):
             return change.diagonal(0, -2, -1).clone(), vectors @ _divide_by_gaps(change, values)
 
 
-def _eigh_cpu(a: Tensor) -> tuple[Tensor, Tensor]:
+def _solve_cpu(a: Tensor, wants_vectors: bool) -> tuple[Tensor, Tensor]:
     from mlfast.kernels.cpu.eigh.solver import eigh
 
-    values, rows = eigh(a)
-    vectors = rows.mT
+    values, rows = eigh(a, wants_vectors)
     if math.isnan(values.sum()):  # a finite matrix that did not converge gets a second chance
         unsolved = values[:, 0].isnan()
-        retried = _solve_with_torch(a[unsolved].double())
-        values[unsolved], vectors[unsolved] = (part.to(a.dtype) for part in retried)
-    return values, vectors.detach()
+        retried_values, vectors = (
+            part.to(a.dtype) for part in _solve_with_torch(a[unsolved].double())
+        )
+        values[unsolved], rows[unsolved] = retried_values, vectors.mT[..., : rows.shape[2]]
+    return values, rows.mT.detach()
 
 
 def _eigh_fake(a: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,16 +116,48 @@ def _eigh_fake(a: Tensor) -> tuple[Tensor, Tensor]:
 _eigh = kernel_op(
     "_eigh",
     "(Tensor a) -> (Tensor, Tensor)",
-    cpu=_eigh_cpu,
+    cpu=lambda a: _solve_cpu(a, wants_vectors=True),
     fake=_eigh_fake,
     setup_context=_setup_context,
     backward=_backward,
 )
+_eigvalsh = kernel_op(
+    "_eigvalsh",
+    "(Tensor a) -> Tensor",
+    cpu=lambda a: _solve_cpu(a, wants_vectors=False)[0],
+    fake=lambda a: a.new_empty(a.shape[:-1]),
+)
 
 
 def _kernel_wins(a: Tensor) -> bool:
+    """A group of lanes costs the same however few of them are filled."""
     n = a.shape[-1]
-    return n <= 16 or (n <= 128 and a.numel() >= 8 * n * n)
+    return n <= 32 or (n <= 256 and a.numel() >= n * n * (n // 12))
+
+
+def check_square(A: Tensor) -> None:
+    """Require a batch of square matrices."""
+    check_tensors(A=A)
+    if A.ndim < 2 or A.shape[-1] != A.shape[-2]:
+        raise ValueError(f"A must be square matrices, (..., n, n), got {tuple(A.shape)}")
+
+
+def _lower(A: Tensor, UPLO: str) -> Tensor:
+    """Check the arguments. Returns matrices in working precision whose lower triangles count."""
+    check_square(A)
+    if UPLO not in ("L", "U", "l", "u"):
+        raise ValueError(f"UPLO must be 'L' or 'U', got {UPLO!r}")
+    lower = A if UPLO in "Ll" else A.mH
+    if A.is_complex():
+        return lower
+    check_floating("A", A)
+    return lower.to(working_dtype(A))
+
+
+def _as_result(result: Tensor, A: Tensor) -> Tensor:
+    return (
+        result if A.is_complex() or is_autocast(A) else result.to(A.dtype)
+    )  # torch's autocast too
 
 
 @public_op('(Tensor A, str UPLO="L") -> (Tensor, Tensor)')
@@ -127,7 +167,7 @@ def eigh(A: Tensor, UPLO: str = "L") -> tuple[Tensor, Tensor]:
     As `torch.linalg.eigh`, but the largest entry of each vector is positive, a matrix with NaN or
     Inf gives NaN for itself alone, and half types are computed in float32. At a repeated eigenvalue
     the gradient leaves out rotations within its eigenspace, where torch's is NaN. That is right for
-    functions of whole eigenspaces, but not for a matrix function rebuilt as `V f(values) Vᵀ`.
+    functions of whole eigenspaces, but not for `V f(values) Vᵀ`: use `sqrtm` and its kind for that.
 
     Parameters
     ----------
@@ -145,25 +185,33 @@ def eigh(A: Tensor, UPLO: str = "L") -> tuple[Tensor, Tensor]:
     >>> eigh(torch.tensor([[2.5, 1.0], [1.0, 2.5]])).eigenvalues
     tensor([1.5000, 3.5000])
     """
-    check_tensors(A=A)
-    if A.ndim < 2 or A.shape[-1] != A.shape[-2]:
-        raise ValueError(f"A must be square matrices, (..., n, n), got {tuple(A.shape)}")
-    if UPLO not in ("L", "U", "l", "u"):
-        raise ValueError(f"UPLO must be 'L' or 'U', got {UPLO!r}")
-    if A.is_complex():
-        runs_kernel("eigh", A)
-        return torch.linalg.eigh(A, UPLO)
-    check_floating("A", A)
-
-    a = (A if UPLO in "Ll" else A.mT).to(working_dtype(A))
+    a = _lower(A, UPLO)
     if runs_kernel("eigh", a, wins=_kernel_wins(a)):
         values, vectors = _eigh(a.reshape(-1, *a.shape[-2:]))
         values, vectors = values.view(a.shape[:-1]), vectors.mT.view(a.shape).mT
-    elif a.numel() == 0:
+    elif a.numel() == 0 or a.is_complex():
         values, vectors = torch.linalg.eigh(a)
     else:
         values, vectors = (
             _Reference if torch.compiler.is_compiling() else _ReferenceWithJvp
         ).apply(a)
-    dtype = a.dtype if is_autocast(A) else A.dtype  # torch's eigh autocasts to float32
-    return torch.return_types.linalg_eigh((values.to(dtype), vectors.to(dtype)))  # type: ignore[attr-defined]
+    return torch.return_types.linalg_eigh((_as_result(values, A), _as_result(vectors, A)))  # type: ignore[attr-defined]
+
+
+@public_op('(Tensor A, str UPLO="L") -> Tensor')
+def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
+    """The eigenvalues of `eigh`, at a fraction of its cost where they need no gradient."""
+    a = _lower(A, UPLO)
+    if needs_gradient(a) or is_transformed() or a.numel() == 0:
+        return eigh(A, UPLO)[0]
+    if runs_kernel("eigvalsh", a, wins=_kernel_wins(a)):
+        return _as_result(_eigvalsh(a.reshape(-1, *a.shape[-2:])).view(a.shape[:-1]), A)
+    lower, is_finite = _finite_triangles(a)
+    return _as_result(torch.where(is_finite[..., 0], torch.linalg.eigvalsh(lower), math.nan), A)
+
+
+@public_op('(Tensor A, str UPLO="L") -> (Tensor, Tensor, Tensor)')
+def eigh_ex(A: Tensor, UPLO: str = "L") -> tuple[Tensor, Tensor, Tensor]:
+    """`eigh`, and an int32 status for each matrix: 0 if it was solved, 1 if it is not finite."""
+    values, vectors = eigh(A, UPLO)
+    return values, vectors, values.isnan().any(-1).int()

@@ -1,47 +1,131 @@
-"""`pca`: batched principal components, on `covariance` and `eigh`."""
+"""`pca`: batched principal components."""
 
 import torch
 from torch import Tensor
 
+from mlfast.ops.backends import runs_kernel
 from mlfast.ops.checks import check_count
-from mlfast.ops.covariance import centre, check_observations, divisor, mean_and_covariance
+from mlfast.ops.covariance import Observations, check_observations, moments
 from mlfast.ops.eigh import eigh, leading_signs
-from mlfast.ops.precision import full_precision, result_dtype
-from mlfast.ops.registry import public_op
+from mlfast.ops.precision import full_precision, result_dtype, working_dtype
+from mlfast.ops.registry import kernel_op, needs_gradient, public_op
+
+_COLUMN_BLOCK = 256  # centred at a time, in place of a copy of the whole
 
 
-def _top_pairs(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The k largest eigenvalues, descending, and their vectors in rows."""
-    values, vectors = eigh(matrix)
-    return values[..., -k:].flip(-1).clamp(min=0), vectors.mT[..., -k:, :].flip(-2)
+def _leading_pairs_cpu(matrices: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    from mlfast.kernels.cpu.eigh.leading import leading_pairs
+
+    values, rows = leading_pairs(matrices, k)
+    return values, rows * leading_signs(rows)
 
 
-def _through_covariance(x: Tensor, shares: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    mean, matrix = mean_and_covariance(x, shares, 1)
-    variances, components = _top_pairs(matrix, k)
-    return components, variances, mean
+def _leading_pairs_fake(matrices: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    batch, n, _ = matrices.shape
+    return matrices.new_empty(batch, k), matrices.new_empty(batch, k, n)
 
 
-def _through_gram_matrix(x: Tensor, shares: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    mean, rows = centre(x, shares)
-    if shares is not None:
-        # The inner `where` keeps the root's infinite slope at 0 out of the gradient.
-        rows = (
-            rows
-            * torch.where(shares != 0, torch.where(shares != 0, shares, 1).sqrt(), 0)[..., None]
-        )
+def _gram_cpu(x: Tensor, centres: Tensor) -> Tensor:
+    from mlfast.kernels.cpu.covariance.gram import gram
+
+    return gram(x, centres)
+
+
+_leading_pairs = kernel_op(
+    "_leading_pairs",
+    "(Tensor matrices, SymInt k) -> (Tensor, Tensor)",
+    cpu=_leading_pairs_cpu,
+    fake=_leading_pairs_fake,
+)
+_gram = kernel_op(
+    "_gram",
+    "(Tensor x, Tensor centres) -> Tensor",
+    cpu=_gram_cpu,
+    fake=lambda x, _: x.new_empty(x.shape[0], x.shape[1], x.shape[1]),
+)
+
+
+def _few_pairs_win(matrices: Tensor, k: int) -> bool:
+    n = matrices.shape[-1]
+    # One matrix takes one thread here, and once out of cache is limited by memory.
+    is_affordable = n <= 1024 or (n <= 3072 and torch.get_num_threads() <= 4)
+    return n >= 128 and 8 * k <= n and is_affordable
+
+
+def leading_pairs(matrices: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The k largest eigenvalues of symmetric matrices, descending, and their vectors in rows."""
+    *batch, n, _ = matrices.shape
+    # A gradient involves every pair.
+    if (
+        _few_pairs_win(matrices, k)
+        and not needs_gradient(matrices)
+        and runs_kernel("pca", matrices)
+    ):
+        values, rows = _leading_pairs(matrices.reshape(-1, n, n), k)
+        return values.view(*batch, k), rows.view(*batch, k, n)
+    values, vectors = eigh(matrices)
+    return values[..., -k:].flip(-1), vectors.mT[..., -k:, :].flip(-2)
+
+
+def _through_covariance(data: Observations, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    offset, matrix = moments(data)
+    variances, components = leading_pairs(matrix.to(working_dtype(data.x)), k)
+    return components, variances, data.origin() + offset
+
+
+def _gram_without_a_copy(x: Tensor) -> tuple[Tensor, Tensor]:
+    *batch, n, d = x.shape
+    mean = x.mean(-2)
+    gram = _gram(x.reshape(-1, n, d), mean.reshape(-1, d)).view(*batch, n, n)
+    # The mean's rounding error shifts all rows alike, so centring again removes it.
+    row_means = gram.mean(-1, keepdim=True)
+    return mean, gram.sub_(row_means + (row_means - row_means.mean(-2, keepdim=True)).mT)
+
+
+def through_gram_matrix(data: Observations, k: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`pca`, and the total variance, from the n x n inner products of the rows."""
+    data = data._replace(x=data.x.to(working_dtype(data.x)))
+    x, shares, _ = data
+    is_plain = shares is None and not needs_gradient(x)
     with full_precision(x):
-        variances, mixtures = _top_pairs(rows @ rows.mT / divisor(x, shares, 1), k)
+        if is_plain and runs_kernel("pca", x, wins=x.numel() >= 1 << 18):
+            (mean, gram), rows = _gram_without_a_copy(x), None
+        else:
+            offset, rows = data.centred()
+            if shares is not None:
+                # The inner `where` keeps the root's infinite slope at 0 out of the gradient.
+                rows = (
+                    rows
+                    * torch.where(shares != 0, torch.where(shares != 0, shares, 1).sqrt(), 0)[
+                        ..., None
+                    ]
+                )
+            mean, gram = data.origin() + offset, rows @ rows.mT
+        gram = gram / data.divisors()[..., None, None]
+        variances, mixtures = leading_pairs(gram, k)
+        if rows is None:
+            blocks = zip(x.split(_COLUMN_BLOCK, -1), mean.split(_COLUMN_BLOCK, -1), strict=True)
+            directions = torch.cat(
+                [mixtures @ (block - centre[..., None, :]) for block, centre in blocks], -1
+            )
+        else:
+            directions = mixtures @ rows
         # Unlike dividing by the norms, QR gives orthonormal components also beyond the data's rank.
-        components = torch.linalg.qr((mixtures @ rows).mT).Q.mT
-    return (components * leading_signs(components)).contiguous(), variances, mean
+        components = torch.linalg.qr(directions.mT).Q.mT
+    return (
+        (components * leading_signs(components)).contiguous(),
+        variances,
+        mean,
+        gram.diagonal(0, -2, -1).sum(-1),
+    )
 
 
 @public_op("(Tensor x, int k, *, Tensor? weights=None) -> (Tensor, Tensor, Tensor)")
 def pca(x: Tensor, k: int, *, weights: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """Compute the first k principal components of each matrix in a batch, exactly.
 
-    The d x d covariance is solved, or the n x n Gram matrix if that is smaller.
+    The d x d covariance is solved, or the n x n Gram matrix if that is smaller. Where it
+    pays and no gradient is needed, only k eigenpairs are computed.
 
     Parameters
     ----------
@@ -65,14 +149,14 @@ def pca(x: Tensor, k: int, *, weights: Tensor | None = None) -> tuple[Tensor, Te
     >>> components.shape
     torch.Size([1000, 2, 3])
     """
-    rows, shares = check_observations(x, weights, 1)
+    data = check_observations(x, weights, 1)
     n, d = x.shape[-2:]
     if check_count("k", k, 1) > min(n, d):
         raise ValueError(
             f"k must be at most {min(n, d)} for {n} observations of {d} features, got {k}"
         )
-    components, variances, mean = (_through_covariance if d <= n else _through_gram_matrix)(
-        rows, shares, k
+    components, variances, mean = (
+        _through_covariance(data, k) if d <= n else through_gram_matrix(data, k)[:3]
     )
     dtype = result_dtype(x)
-    return components.to(dtype), variances.to(dtype), mean.to(dtype)
+    return components.to(dtype), variances.clamp(min=0).to(dtype), mean.to(dtype)

@@ -4,35 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
+from mlfast.arrays import as_tensor, check_finite
+
 Batch: TypeAlias = Sequence[Tensor]
 
 _HELD_OUT = 0.1
-
-
-def as_tensor(name: str, values: Any) -> Tensor:
-    """Convert an array, a list or a DataFrame, sharing its memory if torch can."""
-    if isinstance(values, Tensor):
-        return values.detach()
-    array = np.asarray(values)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-
-
-def check_finite(name: str, values: Tensor) -> None:
-    """Refuse NaN and Inf, naming the first row that has one."""
-    if (
-        values.is_floating_point()
-        and values.numel()
-        and not torch.stack(values.aminmax()).isfinite().all()
-    ):
-        row = int((~values.isfinite()).reshape(len(values), -1).any(1).byte().argmax())
-        raise ValueError(f"{name} must be finite, got NaN or Inf in row {row}")
 
 
 def place(values: Tensor, model: nn.Module) -> Tensor:

@@ -25,7 +25,7 @@ def test_conv_relu_1d_matches_the_stock_layers(mode, backend):
     assert_near(fused(signals), nn.AvgPool1d(3)(stock(signals).relu()))
 
 
-def test_linear_relu_matches_the_stock_layers(backend):
+def test_linear_relu_matches_the_stock_layers():
     stock, fused, rows = nn.Linear(7, 5), LinearReLU(7, 5), torch.randn(3, 7)
     fused.load_state_dict(stock.state_dict())
     assert_near(fused(rows), stock(rows).relu())

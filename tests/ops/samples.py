@@ -132,31 +132,12 @@ _CONV_1D = {
 }
 
 
-def _linear(*shape, bias=True):
-    *batch, features, outputs = shape
-    tensors = {
-        "input": randn(*batch, features),
-        "weight": randn(outputs, features) / math.sqrt(features),
-    }
-    return Sample(tensors | ({"bias": randn(outputs)} if bias else {}))
-
-
-def _linear_kinks(**tensors):
-    return F.linear(**tensors).abs() < 1e-4
-
-
-_LINEAR = {
-    "tiny": lambda: _linear(3, 5, 4),
-    "batch axes": lambda: _linear(4, 9, 33, 17, bias=False),
-    "many blocks": lambda: _linear(301, 530, 290),
-}
-
-
 # Covariance, eigensolver, PCA
 
 
-def _observations(*shape, weighted=False, **options):
+def _observations(*shape, weighted=False, spikes=1, **options):
     tensors = {"x": randn(*shape) * 0.7 ** torch.arange(shape[-1]).clamp(max=8) + 3}
+    tensors["x"][..., :3] *= spikes
     if weighted:
         tensors["weights"] = torch.rand(shape[:-1], dtype=torch.float64) + 0.1
     return Sample(tensors, options)
@@ -202,6 +183,9 @@ def _matrices(*shape, **options):
 
 _COVARIANCE = {
     "tiny": lambda: _observations(2, 5, 3),
+    "many small": lambda: _observations(75, 32, 3),
+    "small, weighted": lambda: _observations(40, 9, 8, weighted=True),
+    "whole panels": lambda: _observations(2, 200, 32),
     "one column": lambda: _observations(3, 9, 1),
     "batch axes": lambda: _observations(3, 2, 40, 22, correction=0),
     "chunks": lambda: _observations(2, 300, 37),
@@ -217,9 +201,37 @@ _EIGH = {
     "17 x 17": lambda: _matrices(35, 17),
     "40 x 40": lambda: _matrices(3, 40),
 }
+
+
+def _positive(*shape, **options):
+    values = (torch.arange(shape[-1]) + 1 + 0.3 * torch.rand(shape, dtype=torch.float64)) / shape[
+        -1
+    ]
+    return Sample({"A": with_spectrum(values)}, options)
+
+
+def _stock_matrix_function(function):
+    def apply(A, **options):
+        values, vectors = torch.linalg.eigh((A + A.mT) / 2)
+        return vectors * function(values, **options)[..., None, :] @ vectors.mT
+
+    return apply
+
+
+def _positive_samples(**options):
+    return {
+        "tiny": lambda: _positive(2, 3, **options),
+        "batch axes": lambda: _positive(3, 7, 5, **options),
+        "22 x 22": lambda: _positive(9, 22, **options),
+    }
+
+
+_POSITIVE, _CLAMPED = _positive_samples(), _positive_samples(min=0.5)
 _PCA = {
     "tiny": lambda: _observations(2, 7, 3, k=2),
     "tall": lambda: _observations(4, 200, 20, k=3),
+    "few of many": lambda: _observations(2, 400, 131, k=3),
+    "wide, many rows": lambda: _observations(1, 130, 700, k=2, spikes=30),
     "wide": lambda: _observations(3, 12, 30, k=2),
     "weighted": lambda: _observations(3, 50, 6, weighted=True, k=6),
     "wide, weighted": lambda: _observations(3, 10, 14, weighted=True, k=2),
@@ -260,14 +272,14 @@ OPS = [
     Op("conv2d_relu", _CONV, stock_conv2d_relu, ambiguous=conv_kinks),
     Op("conv2d", _PLAIN_CONV, F.conv2d),
     Op("conv1d_relu", _CONV_1D, _stock_conv1d_relu),
-    Op(
-        "linear_relu",
-        _LINEAR,
-        lambda **tensors: F.linear(**tensors).relu(),
-        ambiguous=_linear_kinks,
-    ),
     Op("covariance", _COVARIANCE, _stock_covariance),
     Op("eigh", _EIGH, _stock_eigh, slack=EIGENVECTOR_SLACK, is_symmetric=True),
+    Op("eigvalsh", _EIGH, lambda **arguments: _stock_eigh(**arguments)[0], slack=EIGENVECTOR_SLACK, is_symmetric=True),
+    Op("sqrtm", _POSITIVE, _stock_matrix_function(torch.sqrt), slack=EIGENVECTOR_SLACK),
+    Op("invsqrtm", _POSITIVE, _stock_matrix_function(torch.rsqrt), slack=EIGENVECTOR_SLACK),
+    Op("logm", _POSITIVE, _stock_matrix_function(torch.log), slack=EIGENVECTOR_SLACK),
+    Op("expm", _POSITIVE, lambda A: torch.matrix_exp((A + A.mT) / 2), slack=EIGENVECTOR_SLACK),
+    Op("clamp_eigenvalues", _CLAMPED, _stock_matrix_function(torch.clamp), slack=EIGENVECTOR_SLACK),
     Op("pca", _PCA, _stock_pca, slack=EIGENVECTOR_SLACK),
     Op("gibbs", _rbm_samples(steps=2), is_random=True),
     Op("free_energy", _rbm_samples(), _stock_free_energy),

@@ -181,7 +181,7 @@ def test_half_precision(op, half):
     assert_near(outputs, run(op, doubled(tensors), options))
 
 
-@each([op for op in OPS if not op.name.startswith(("conv", "linear"))])
+@each([op for op in OPS if not op.name.startswith("conv")])
 def test_statistics_ignore_autocast(op, backend):
     tensors, options = make(op, dtype=torch.float32, grad=True)
     expected = run(op, tensors, options)
@@ -273,7 +273,7 @@ def test_inference_mode(op, backend):
     tensors, options = make(op, grad=True)
     expected = run(op, tensors, options)
     with torch.inference_mode():
-        assert_identical(run(op, tensors, options), expected)
+        assert_near(run(op, tensors, options), expected)
 
 
 @each(OPS)

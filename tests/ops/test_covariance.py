@@ -56,11 +56,20 @@ def test_problem_without_weight_gives_nan_for_itself_alone(backend):
     assert ops.covariance(x, weights=weights).isnan().all((1, 2)).tolist() == [False, True, False]
 
 
-def test_integers(backend):
-    pixels = torch.randint(256, (700, 20), dtype=torch.uint8)
-    result = ops.covariance(pixels)
-    assert result.dtype == torch.float32
-    assert_near(result, pixels.double().T.cov())
+@pytest.mark.parametrize("shape", [(2, 701, 37), (70_001, 3), (5, 2, 1)], ids=str)
+def test_uint8_is_exact(shape, backend):
+    pixels = 255 * (torch.rand(shape) < 0.9).byte()
+    pixels[..., 0, :] = 0  # the largest sums that there can be
+    pixels[..., -1] = torch.randint(256, shape[:-1])
+    x, n = pixels.long(), shape[-2]
+    exact = (n * x.mT @ x - x.sum(-2)[..., None] * x.sum(-2)[..., None, :]).double() / (n * (n - 1))
+    torch.testing.assert_close(ops.covariance(pixels), exact.float(), rtol=2**-23, atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", [torch.bool, torch.int16, torch.int64], ids=str)
+def test_other_integers(kind, backend):
+    x = torch.randint(-1, 3, (70, 20)).to(kind)
+    assert_near(ops.covariance(x), x.double().T.cov())
 
 
 def test_gradient_of_the_weights():

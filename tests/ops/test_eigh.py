@@ -7,7 +7,8 @@ import torch
 import mlfast
 from mlfast import ops
 from mlfast.kernels.cpu.eigh import solver
-from tests.accuracy import assert_identical, assert_near
+from mlfast.kernels.cpu.eigh.leading import leading_pairs
+from tests.accuracy import TOLERANCE, assert_identical, assert_near
 from tests.backends import on_backend
 from tests.ops.samples import with_spectrum
 from tests.ops.spectra import HARD_SPECTRA
@@ -116,3 +117,22 @@ def test_bad_arguments():
         ops.eigh(torch.eye(2), "lower")
     with pytest.raises(TypeError, match="A must have a floating"):
         ops.eigh(torch.eye(2).long())
+
+
+def test_status_and_values_alone(backend):
+    matrices = torch.randn(3, 9, 9)
+    matrices[1, 4, 2] = math.inf
+    values, _, status = ops.eigh_ex(matrices)
+    assert_identical(status, torch.tensor([0, 1, 0], dtype=torch.int32))
+    assert_near(ops.eigvalsh(matrices), values)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("spectrum", HARD_SPECTRA)
+def test_leading_pairs_of_hard_spectra(spectrum, dtype):
+    matrices = HARD_SPECTRA[spectrum](45)[:2].to(dtype)
+    values, rows = leading_pairs(matrices, 7)
+    a, bound = matrices.double(), TOLERANCE[dtype] * matrices.double().norm()
+    assert (values - torch.linalg.eigvalsh(a).flip(1)[:, :7]).norm() <= bound
+    assert (rows.double() @ a - values[..., None] * rows).norm() <= bound
+    assert_near(rows @ rows.mT, torch.eye(7).expand(2, 7, 7))

@@ -3,6 +3,7 @@ import torch
 
 from mlfast import ops
 from tests.accuracy import assert_near
+from tests.backends import on_backend
 
 
 def test_variances_far_from_the_origin(backend):
@@ -34,3 +35,16 @@ def test_components_beyond_the_rank_are_orthonormal(backend):
 def test_impossible_component_count(k):
     with pytest.raises(ValueError, match=f"k must be at (least 1|most 3).*got {k}"):
         ops.pca(torch.zeros(10, 3), k)
+
+
+@pytest.mark.parametrize("shape", [(3, 300, 140), (3, 140, 300)], ids=str)
+def test_few_components_of_problems_far_from_the_origin_or_not_finite(shape):
+    x = torch.randn(shape)
+    x[..., :2] *= torch.tensor([50, 20])
+    x += 10_000
+    x[1, 5, 5] = torch.nan
+    with on_backend("numba") as names:
+        results = ops.pca(x, 2)
+    assert "_reduce" in names
+    with on_backend("reference"):
+        assert_near(results, ops.pca(x.double(), 2))

@@ -285,11 +285,13 @@ def convolve_folded(layer: Layer) -> None:
     )
 
 
-def _split_tasks(grid: Grid, panel_count: int, width: int, threads: int) -> _Split:
+def _split_tasks(
+    grid: Grid, panel_count: int, width: int, threads: int, is_prepared: bool
+) -> _Split:
     """No result depends on this split."""
     strip_tiles = grid.strip_columns // grid.tile
     tiles = grid.strips * strip_tiles
-    if tiles <= min(_MOST_TILES_IN_ONE_BLOCK, panel_count * width):
+    if tiles <= min(_MOST_TILES_IN_ONE_BLOCK, panel_count * width) // (4 if is_prepared else 1):
         block_strips = grid.strips
     else:
         block_tiles = max(_BLOCK_TILES, panel_count * width // _FILTERS_PER_BLOCK_TILE)
@@ -304,22 +306,21 @@ def _plan_tiles(
     grid: Grid,
     taps_shape: torch.Size,
     channels: int,
-    threads: int,
+    is_prepared: bool,
 ) -> tuple[_Split, _Work, _Tiles]:
     panel_count, _, padded_channels, width = taps_shape
-    split = _split_tasks(grid, panel_count, width, threads)
+    split = _split_tasks(grid, panel_count, width, torch.get_num_threads(), is_prepared)
     count, filters = (
         tileable(split.block_strips * grid.strip_columns // grid.tile),
         split.part_panels * width,
     )
     work = _plan_work(dtype, geometry, grid, padded_channels, count * grid.tile, filters)
+    transforms_filters = split.block_strips == grid.strips and not is_prepared
     tiles = _Tiles(
         Scratch(torch.int64, work.window.shape[:2]),
         Scratch(torch.int64, (count,)),
         Scratch(dtype, (SPAN, SPAN, count, padded_channels), skew=1),
-        Scratch(
-            dtype, (SPAN, SPAN, channels if split.block_strips == grid.strips else 0, width), skew=1
-        ),
+        Scratch(dtype, (SPAN, SPAN, channels if transforms_filters else 0, width), skew=1),
         Scratch(dtype, (count, SPAN, SPAN, width)),
         Scratch(dtype, (grid.tile, tileable(grid.tile), filters)),
     )
@@ -330,7 +331,7 @@ def convolve_winograd(layer: Layer, safe_range: int) -> None:
     """Convolve with a 3 x 3 or 5 x 5 kernel at stride 1."""
     (taps, transformed, is_finite), channels = layer.filters, layer.source.pixels.shape[3]
     split, work, tiles = _plan_tiles(
-        taps.dtype, layer.geometry, layer.grid, taps.shape, channels, torch.get_num_threads()
+        taps.dtype, layer.geometry, layer.grid, taps.shape, channels, transformed.numel() > 0
     )
     blocks = ceil_div(layer.grid.strips, split.block_strips)
     if blocks > 1 and transformed.numel() == 0:

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.compiler.jit import Constant, jit, value_of
 from mlfast.kernels.cpu.copy import clear, copy
 from mlfast.kernels.cpu.eigh.qr import diagonalize
 from mlfast.kernels.cpu.eigh.tridiagonal import tridiagonalize
@@ -22,10 +22,12 @@ from mlfast.kernels.cpu.simd import (
 )
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import Scratch, launch
-from mlfast.kernels.cpu.view import View, vectors
+from mlfast.kernels.cpu.view import View, strided, vectors
 from mlfast.kernels.eigh_sign import TIE_IN_EPS
 
 _REGISTERS = 2  # a rotation is one long chain of dependent operations: run two side by side
+_LARGEST_SORTED_IN_LANES = 6
+_LARGEST_OWN_KERNEL = 3  # at such sizes loops cost more than their work, unless their lengths are known
 
 
 @jit
@@ -63,6 +65,22 @@ def _rank(values: View, index: int) -> Vector:
 
 
 @jit
+def _sort_in_lanes(values: View, basis: View) -> None:
+    """A stable sort by exchanges, which moves n³ entries where sorting on the way out moves n²."""
+    for end in range(len(values) - 1, 0, -1):
+        for i in range(end):
+            swaps = values[i + 1] < values[i]
+            values[i], values[i + 1] = _exchanged(swaps, values[i], values[i + 1])
+            for j in range(basis.shape[1]):
+                basis[i, j], basis[i + 1, j] = _exchanged(swaps, basis[i, j], basis[i + 1, j])
+
+
+@jit
+def _exchanged(swaps: Vector, a: Vector, b: Vector) -> tuple[Vector, Vector]:
+    return where(swaps, b, a), where(swaps, a, b)
+
+
+@jit
 def _sign(vector: View) -> Vector:
     """The sign of the first entry that has the largest magnitude, or ties with it."""
     peak = broadcast(0, vector)
@@ -77,37 +95,54 @@ def _sign(vector: View) -> Vector:
 
 @jit
 def _solve_group(
-    group: int, matrices: View, values: View, bases: View, square: View, rows: View
+    group: int, size: Constant, matrices: View, values: View, bases: View, square: View, rows: View
 ) -> None:
-    width, n = lanes(square, _REGISTERS), len(square)
+    width, n = lanes(square, _REGISTERS), value_of(size) or len(square)
+    square = strided(square, (n, n, width), (n * width, width, 1))
+    rows = strided(rows, (len(rows), n, width), (n * width, width, 1))
     first = group * width
     members = matrices[first : first + width]
-    for i in range(n):
-        copy(members[:, i, : i + 1].T, square[i])
-        if len(members) < width:
-            clear(square[i, :, len(members) :])
+    entries = strided(square, (n * n, width), (width, 1))
+    if members.strides[1] == n * members.strides[2]:
+        copy(
+            strided(members, (n * n, len(members)), (members.strides[2], members.strides[0])),
+            entries,
+        )
+    else:
+        for i in range(n):
+            copy(members[:, i, : i + 1].T, square[i])
+    clear(entries[:, len(members) :])
 
     a, work = vectors(square, width)[:, :, 0], vectors(rows, width)[:, :, 0]
     diagonal, coupling = work[0], work[1]
     scale, is_finite = _normalize(a)
-    tridiagonalize(a, diagonal, coupling, work[2], work[3])
-    is_solved = is_finite & diagonalize(diagonal, coupling, a)
+    columns = bases.shape[2]  # 0 if only the values are wanted
+    tridiagonalize(a, diagonal, coupling, work[2], work[3], columns > 0)
+    basis = a[:, :columns]
+    is_solved = is_finite & diagonalize(diagonal, coupling, basis)
 
     for i in range(n):
-        sign = where(is_solved, _sign(a[i]), math.nan)
-        for j in range(n):
-            a[i, j] *= sign
-        work[2, i] = _rank(diagonal, i)
-        work[3, i] = where(is_solved, diagonal[i] * scale, math.nan)
+        sign = where(is_solved, _sign(basis[i]), math.nan)
+        for j in range(columns):
+            basis[i, j] *= sign
+        diagonal[i] = where(is_solved, diagonal[i] * scale, math.nan)
+    if n <= _LARGEST_SORTED_IN_LANES:
+        _sort_in_lanes(diagonal, basis)
+        copy(rows[0, :, : len(members)].T, values[first:])
+        solved = entries[: n * columns, : len(members)].T
+        copy(solved, strided(bases[first:], solved.shape, (n * columns, 1)))
+        return
+    for i in range(n):
+        work[2, i] = where(is_solved, _rank(diagonal, i), i)
     for lane in range(len(members)):
         for i in range(n):
             position = int(rows[2, i, lane])
-            values[first + lane, position] = rows[3, i, lane]
-            for j in range(n):
+            values[first + lane, position] = rows[0, i, lane]
+            for j in range(columns):
                 bases[first + lane, position, j] = square[i, j, lane]
 
 
-def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
+def eigh(matrices: Tensor, wants_vectors: bool = True) -> tuple[Tensor, Tensor]:
     """Solve the lower triangles of (batch, n, n). Returns ascending values and vectors in rows.
 
     A matrix that is not finite, or that does not converge, gets NaN.
@@ -115,9 +150,10 @@ def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
     (batch, n, _), dtype = matrices.shape, matrices.dtype
     width = _REGISTERS * lane_count(dtype)
     values = with_huge_pages(matrices.new_empty(batch, n))
-    bases = with_huge_pages(matrices.new_empty(batch, n, n))
+    bases = with_huge_pages(matrices.new_empty(batch, n, n if wants_vectors else 0))
     launch(
         _solve_group,
+        Constant(n if n <= _LARGEST_OWN_KERNEL else 0),
         matrices,
         values,
         bases,

@@ -12,19 +12,29 @@ def negligible_square(like: Vector) -> float:
 
 
 @jit
-def _make_reflector(x: View, v: View) -> tuple[Vector, Vector]:
-    """Find v, tau and beta such that (I - tau v vᵀ) x = (beta, 0, ..., 0). Returns (tau, beta)."""
-    head, tail = x[0], broadcast(0, x)
-    for i in range(1, len(x)):
-        tail += x[i] * x[i]
+def reflector(head: Vector, tail: Vector) -> tuple[Vector, Vector, Vector]:
+    """For x with first entry `head`, and squares of the rest summing to `tail`: (tau, beta, scale).
+
+    With v = (1, scale * the rest), (I - tau v vᵀ) x = (beta, 0, ..., 0).
+    """
     is_needed = tail > negligible_square(tail)
     norm = sqrt(head * head + tail)
     beta = where(head < 0, norm, -norm)
-    scale = where(is_needed, 1 / (head - beta), 0)
+    tau, scale = where(is_needed, (beta - head) / beta, 0), where(is_needed, 1 / (head - beta), 0)
+    return tau, where(is_needed, beta, head), scale
+
+
+@jit
+def _make_reflector(x: View, v: View) -> tuple[Vector, Vector]:
+    """Fill `v` for the column `x`, and return (tau, beta)."""
+    tail = broadcast(0, x)
+    for i in range(1, len(x)):
+        tail += x[i] * x[i]
+    tau, beta, scale = reflector(x[0], tail)
     v[0] = 1
     for i in range(1, len(x)):
         v[i] = x[i] * scale
-    return where(is_needed, (beta - head) / beta, 0), where(is_needed, beta, head)
+    return tau, beta
 
 
 @jit
@@ -63,8 +73,10 @@ def _reflect_rows(a: View, v: View, tau: Vector) -> None:
 
 
 @jit
-def tridiagonalize(a: View, diagonal: View, coupling: View, taus: View, work: View) -> None:
-    """Factor A = Qᵀ T Q, reading A's lower triangle from `a` and leaving Q there.
+def tridiagonalize(
+    a: View, diagonal: View, coupling: View, taus: View, work: View, wants_basis: bool
+) -> None:
+    """Factor A = Qᵀ T Q, reading A's lower triangle from `a` and leaving Q there if wanted.
 
     T has `diagonal`, and `coupling[i]` between rows i - 1 and i. A must be scaled to near 1.
     """
@@ -78,7 +90,7 @@ def tridiagonalize(a: View, diagonal: View, coupling: View, taus: View, work: Vi
 
     # Q grows from the bottom right corner, over the reflectors that it has already absorbed.
     for k in range(n - 1, -1, -1):
-        if k < n - 2:
+        if k < n - 2 and wants_basis:
             _reflect_rows(a[k + 1 :, k + 1 :], a[k, k + 1 :], taus[k])
         diagonal[k] = a[k, k]
         a[k, k] = 1

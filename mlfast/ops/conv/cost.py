@@ -21,6 +21,8 @@ _TORCH_WEIGHT, _TORCH_WEIGHT_IN_TRAINING = 16, 45
 _TORCH_OUTPUT = 13
 _TORCH_POOL = 20  # per member of a window
 _TORCH_PLANAR_POOL = 230  # outside channels-last, its pooling is not vectorised
+_ALWAYS_FRESH = 32 << 20  # bytes: the C library maps such a block anew for each call
+_TORCH_PAGE_FAULTS = 100  # per output; ours get huge pages
 _MARGIN = 1.1  # in doubt, torch
 
 
@@ -58,12 +60,14 @@ def kernel_wins(
         ours = tiles * _WINOGRAD_SPAN**2 * channels * padded_filters * 1.15
         ours += tiles * (channels + padded_filters) * _PER_TILE_AND_CHANNEL
         ours += 0 if is_prepared else channels * padded_filters * _PER_FILTER
-    elif channels < max(_WINOGRAD_FROM.values()) and taps > channels and rows > 1:
+    elif channels < max(_WINOGRAD_FROM.values()) and rows > 1:
         ours = outputs * padded_filters * (taps + _OUR_OUTPUT) * _ceil_div(columns, 4) * 4 / columns
     else:
         return False
 
     per_output = taps + _TORCH_OUTPUT
+    if outputs * filters * input.element_size() >= _ALWAYS_FRESH:
+        per_output += _TORCH_PAGE_FAULTS
     if options.pool is not None and options.pool_size == (2, 2):
         is_planar = input.stride(-3) != 1 and weight.stride(1) != 1 and not is_prepared
         per_output += _TORCH_PLANAR_POOL if is_planar else _TORCH_POOL

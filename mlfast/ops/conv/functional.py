@@ -65,6 +65,7 @@ def conv2d_relu(
 
     Examples
     --------
+    >>> import torch
     >>> images, weight = torch.randn(8, 16, 28, 28), torch.randn(32, 16, 3, 3)
     >>> conv2d_relu(images, weight, padding=1, pool="max").shape
     torch.Size([8, 32, 14, 14])
@@ -92,6 +93,7 @@ def conv1d_relu(
 
     Examples
     --------
+    >>> import torch
     >>> conv1d_relu(torch.randn(8, 16, 100), torch.randn(32, 16, 5), pool="max").shape
     torch.Size([8, 32, 48])
     """

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlfast.ops.backends import runs_kernel
+from mlfast.ops.backends import is_transformed, runs_kernel
 from mlfast.ops.conv.arguments import Options
 from mlfast.ops.conv.cost import kernel_wins, suits_winograd
 from mlfast.ops.conv.fused import fused_convolution
@@ -34,7 +34,12 @@ def fused_activation(options: Options) -> str:
 
 def activate(sums: Tensor, residual: Tensor | None, options: Options) -> Tensor:
     """Apply all that follows the convolution, in plain torch. May overwrite `sums`."""
-    sums = sums if residual is None else sums + residual
+    if residual is not None:
+        fits = isinstance(residual, Tensor) and (residual.shape, residual.dtype) == (
+            sums.shape,
+            sums.dtype,
+        )
+        sums = sums.add_(residual) if fits and not is_transformed() else sums + residual
     return pool(sums.relu_(), options) if options.relu else sums
 
 

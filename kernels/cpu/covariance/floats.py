@@ -1,0 +1,147 @@
+"""Weighted means and covariances of floats.
+
+Rows are taken a chunk at a time and centred in cache on the chunk's own mean, so nothing large is
+ever subtracted from a sum of products. Chunks merge by Chan's formula, whose correction is an outer
+product and so is simply one more row of the chunk.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.copy import copy
+from mlfast.kernels.cpu.covariance import triangle as tri
+from mlfast.kernels.cpu.covariance.small import Data, is_small, small_moments
+from mlfast.kernels.cpu.covariance.triangle import CHUNK, Split, Triangle
+from mlfast.kernels.cpu.matmul import panel_width, panels
+from mlfast.kernels.cpu.memory import round_up, sum_partials, with_huge_pages
+from mlfast.kernels.cpu.simd import broadcast
+from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.view import View
+
+
+class _Moments(NamedTuple):
+    totals: View  # (segments, batch) sums of weights
+    means: View  # (segments, batch, d), relative to the origin
+    scatters: View  # (segments, batch, d, d), divided
+
+
+class _Work(NamedTuple):
+    rows: View  # (chunk, padded d)
+    weights: View  # (2, chunk): the weights and their roots
+    centres: View  # (2, padded d): the origin and the running mean
+    triangle: Triangle
+
+
+@jit
+def _load_weights(data: Data, problem: int, first: int, count: int, work: _Work) -> float:
+    """Fill `work.weights` for a chunk, and return their sum."""
+    if len(data.weights) == 0:
+        return float(count)
+    total = 0.0
+    for row in range(count):
+        weight = work.weights[0, row] = data.weights[problem, first + row]
+        work.weights[1, row] = math.sqrt(weight)
+        total += weight
+    return total
+
+
+@jit
+def _centre_chunk(
+    rows: View, is_weighted: bool, weight: float, earlier_weight: float, work: _Work
+) -> None:
+    """Fill the triangle's chunk from `rows`, (count, panels), and update the running mean."""
+    weights, roots = work.weights[0], work.weights[1]
+    centres, centred = panels(work.centres), panels(work.triangle.chunk)[:, :, 0]
+    share = weight / (earlier_weight + weight) if weight > 0 else 0.0
+    for panel in range(len(centred)):
+        origin, zero = centres[0, panel], broadcast(0, rows)
+        total = zero
+        for row in range(len(rows)):
+            offset = rows[row, panel] - origin
+            if is_weighted and weights[row] == 0:  # such a row may hold NaN
+                offset = zero
+            centred[panel, row] = offset
+            total += weights[row] * offset if is_weighted else offset
+        mean = total / weight if weight > 0 else total
+        for row in range(len(rows)):
+            offset = centred[panel, row] - mean
+            centred[panel, row] = roots[row] * offset if is_weighted else offset
+        earlier_mean = centres[1, panel] if earlier_weight > 0 else zero
+        centred[panel, len(rows)] = math.sqrt(earlier_weight * share) * (mean - earlier_mean)
+        centres[1, panel] = earlier_mean + share * (mean - earlier_mean)
+
+
+@jit
+def _scatter_part(task: int, data: Data, out: _Moments, split: Split, work: _Work) -> None:
+    (segment, problem, part), (_, n, d) = tri.locate(task, split), data.x.shape
+    copy(data.origin[problem : problem + 1], work.centres)
+    start, total = segment * split.segment_rows, 0.0
+    for first in range(start, min(start + split.segment_rows, n), CHUNK):
+        rows = data.x[problem, first : first + CHUNK]
+        count = len(rows)
+        # Short rows of whole panels are read in place; long ones are fetched better row by row.
+        if rows.strides[1] != 1 or d != work.rows.shape[1] or d > CHUNK:
+            copy(rows, work.rows)
+            rows = work.rows[:count]
+        weight = _load_weights(data, problem, first, count, work)
+        if len(data.weights) > 0:  # two calls, so that the test is folded out of the loops
+            _centre_chunk(panels(rows), True, weight, total, work)
+        else:
+            _centre_chunk(panels(rows), False, weight, total, work)
+        upcoming = data.x[problem, first + CHUNK :][: CHUNK if d <= CHUNK else 0]
+        tri.add_chunk(work.triangle, count + 1, d, part, split.parts, first > start, upcoming)
+        total += weight
+
+    sums, factor = panels(work.triangle.sums)[:, :d, 0], 1 / data.divisors[problem]
+    for panel in range(len(sums)):
+        for row in range(panel * split.parts * work.triangle.sums.shape[2], d):
+            sums[panel, row] *= factor
+    tri.store_sums(work.triangle, part, split.parts, out.scatters[segment, problem])
+    if part == 0:
+        out.totals[segment, problem] = total
+        copy(work.centres[1:, :d], out.means[segment, problem:])
+
+
+def _segment_moments(data: Data) -> _Moments:
+    x = data.x
+    (batch, n, d), dtype = x.shape, x.dtype
+    split = tri.split_tasks(batch, n, d, dtype)
+    out = _Moments(
+        x.new_empty(split.segments, batch),
+        x.new_empty(split.segments, batch, d),
+        with_huge_pages(x.new_empty(split.segments, batch, d, d)),
+    )
+    chunk, padded = min(n, CHUNK), round_up(d, panel_width(dtype))
+    work = _Work(
+        Scratch(dtype, (chunk, padded), skew=0),
+        Scratch(dtype, (2, chunk)),
+        Scratch(dtype, (2, padded)),
+        tri.triangle_scratch(dtype, chunk + 1, d, split),
+    )
+    launch(
+        _scatter_part, data, out, split, work, tasks=split.tasks, cost=tri.task_cost(n, d, split)
+    )
+    return out
+
+
+def moments(
+    x: Tensor, weights: Tensor | None, origin: Tensor, divisors: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return mean - origin, (batch, d), and Σ w (x - mean)(x - mean)ᵀ / divisor, (batch, d, d).
+
+    x: (batch, n, d). weights: (batch, n). origin: (batch, d), a point close to the data.
+    """
+    data = Data(x, x.new_empty(0, 0) if weights is None else weights, origin, divisors)
+    if is_small(*x.shape[1:]):
+        return small_moments(data)
+    totals, means, scatters = _segment_moments(data)
+    if len(totals) == 1:
+        return means[0], scatters[0]
+    # The scatter within the segments, plus that of their means.
+    data = Data(means.transpose(0, 1), totals.T, torch.zeros_like(origin), divisors)
+    _, means, between = _segment_moments(data)
+    return means[0], between[0].add_(sum_partials(scatters))

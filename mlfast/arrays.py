@@ -1,0 +1,44 @@
+"""Users' arrays as tensors."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def can_share(array: np.ndarray) -> bool:
+    """Whether a tensor can be a view of `array`."""
+    is_plain = array.dtype.isnative and array.flags.aligned and array.dtype != np.longdouble
+    return is_plain and all(
+        stride >= 0 and stride % array.itemsize == 0 for stride in array.strides
+    )
+
+
+def as_tensor(name: str, values: Any) -> Tensor:
+    """Convert an array, a list or a DataFrame, for reading only: memory is shared if it can be."""
+    if isinstance(values, Tensor):
+        return values.detach()
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")
+    if not can_share(array):
+        array = array.astype(
+            np.float64 if array.dtype == np.longdouble else array.dtype.newbyteorder("="), order="C"
+        )
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it is read-only
+        return torch.from_numpy(array)
+
+
+def check_finite(name: str, values: Tensor, first_row: int = 0) -> None:
+    """Refuse NaN and Inf, naming the first row that has one."""
+    if (
+        values.is_floating_point()
+        and values.numel()
+        and not torch.stack(values.aminmax()).isfinite().all()
+    ):
+        row = int((~values.isfinite()).reshape(len(values), -1).any(1).byte().argmax())
+        raise ValueError(f"{name} must be finite, got NaN or inf in row {first_row + row}")

@@ -1,0 +1,149 @@
+"""The ways to find principal components. Each returns a `Solution` with at least k of them."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from sklearn.utils.sparsefuncs import mean_variance_axis
+from torch import Tensor
+
+from mlfast.estimators import krylov
+from mlfast.estimators.moments import Moments
+from mlfast.estimators.tables import Table, sparse_product
+from mlfast.ops.covariance import Observations
+from mlfast.ops.eigh import leading_signs
+from mlfast.ops.pca import leading_pairs, through_gram_matrix
+
+_EPS64 = torch.finfo(torch.float64).eps
+_DEFAULT_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}
+
+
+class Solution(NamedTuple):
+    """Components in rows, and what goes with them."""
+
+    components: Tensor
+    variances: Tensor
+    total_variance: Tensor
+    mean: Tensor
+    scale: Tensor | None  # the columns' standard deviations, if they were standardised
+    noise: Tensor  # for each component, the variance that rounding alone could give it
+
+
+def _scale(variances: Tensor, standardize: bool) -> Tensor | None:
+    return torch.where(variances > 0, variances.sqrt(), 1) if standardize else None
+
+
+def _quantisation(
+    components: Tensor, mean: Tensor, scale: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """The variance that comes from storing values near `mean` in `dtype`."""
+    steps = torch.finfo(dtype).eps * (mean if scale is None else mean / scale)
+    return components.square() @ steps.square().to(components)
+
+
+def from_moments(moments: Moments, k: int, standardize: bool) -> Solution:
+    """Solve the covariance matrix, in float64 so that columns of any scale keep their digits."""
+    scale = _scale(moments.covariance.diagonal(), standardize)
+    matrix = moments.covariance * (moments.rows / (moments.rows - 1))
+    if scale is not None:
+        matrix /= scale.outer(scale)
+    variances, components = leading_pairs(matrix, k)
+    # An entry's error is in proportion to the spreads of its two columns.
+    spread = moments.eps * components.square() @ matrix.diagonal() + _EPS64 * variances[0]
+    noise = 4 * math.sqrt(len(matrix)) * spread + _quantisation(
+        components, moments.mean, scale, moments.dtype
+    )
+    return Solution(components, variances, matrix.trace(), moments.mean, scale, noise)
+
+
+def by_svd(table: Table, standardize: bool) -> Solution:
+    """Decompose the centred data in float64: slow, but it does not square the condition number."""
+    data = Observations(table.dense().double(), None, 1)
+    offset, rows = data.centred()
+    table.require_finite(offset)
+    mean, scale = data.origin() + offset, _scale(rows.square().mean(0), standardize)
+    _, singular_values, components = torch.linalg.svd(
+        rows if scale is None else rows / scale, full_matrices=False
+    )
+    variances = singular_values.square() / (table.n - 1)
+    noise = (max(table.n, table.d) * _EPS64) ** 2 * variances[0]
+    column_variances = components.square().T @ variances
+    sizes = (mean.square() + column_variances * (1 if scale is None else scale.square())).sqrt()
+    noise = noise + _quantisation(components, sizes, scale, table.dtype)
+    return Solution(
+        components * leading_signs(components), variances, variances.sum(), mean, scale, noise
+    )
+
+
+def by_gram_matrix(table: Table, k: int, standardize: bool) -> Solution:
+    """Solve the rows' inner products."""
+    x, scale = table.dense(), None
+    if standardize:
+        variances, mean = torch.var_mean(x, 0, correction=0)
+        scale = _scale(variances, standardize)
+        x = (x - mean).div_(scale)  # type: ignore[arg-type]
+    components, variances, centre, total = through_gram_matrix(Observations(x, None, 1), k)
+    table.require_finite(total)
+    mean = mean if standardize else centre
+    noise = 4 * torch.finfo(x.dtype).eps * variances[0] + _quantisation(
+        components, mean, scale, x.dtype
+    )
+    return Solution(components, variances, total, mean, scale, noise)
+
+
+def _column_moments(table: Table) -> tuple[Tensor, Tensor]:
+    """Each column's mean and biased variance."""
+    if table.is_sparse:
+        mean, variances = map(
+            torch.from_numpy, mean_variance_axis(table.values.astype(np.float64), 0)
+        )
+        return mean, torch.where(variances > (table.n * _EPS64 * mean).square(), variances, 0)
+    origin = next(table.blocks())[0].detach().double()
+    sums = torch.zeros(2, table.d, dtype=torch.float64, device=table.device)
+    for block in table.blocks():
+        offsets = block.detach() - origin
+        sums += torch.stack((offsets.sum(0), offsets.square_().sum(0)))
+    table.require_finite(sums)
+    offset, squares = sums / table.n
+    return origin + offset, (squares - offset.square()).clamp(min=0)
+
+
+def iteratively(
+    table: Table,
+    k: int,
+    standardize: bool,
+    width: int,
+    tolerance: float,
+    random: np.random.RandomState,
+) -> Solution:
+    """Multiply by the covariance without forming it, until k pairs are within `tolerance`."""
+    mean, column_variances = _column_moments(table)
+    scale = _scale(column_variances, standardize)
+    factors = torch.ones_like(mean) if scale is None else 1 / scale
+
+    def multiply(block: Tensor) -> Tensor:
+        block = block * factors[:, None]
+        if table.is_sparse:
+            scores = sparse_product(table.values, block) - mean @ block
+            product = sparse_product(table.values.T, scores) - mean.outer(scores.sum(0))
+        else:
+            product, centre, right = (
+                torch.zeros_like(block),
+                mean.to(table.dtype),
+                block.to(table.dtype),
+            )
+            for rows in table.blocks():
+                centred = rows.detach() - centre
+                product += centred.T @ (centred @ right)
+            product -= table.n * (mean - centre).outer((mean - centre) @ block)
+        return product * factors[:, None] / (table.n - 1)
+
+    tolerance = tolerance or _DEFAULT_TOLERANCE[torch.float64 if table.is_sparse else table.dtype]
+    start = torch.from_numpy(random.standard_normal((table.d, width))).to(table.device)
+    variances, components = krylov.leading_pairs(multiply, start, k, tolerance)
+    total = (column_variances * factors.square()).sum() * table.n / (table.n - 1)
+    noise = 4 * torch.finfo(table.dtype).eps * variances[0] + _quantisation(
+        components, mean, scale, table.dtype
+    )
+    return Solution(components, variances, total, mean, scale, noise)

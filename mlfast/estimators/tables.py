@@ -1,0 +1,83 @@
+"""Arrays, DataFrames, sparse matrices and tensors, as the estimators read and return them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from sklearn.utils.validation import check_array
+from torch import Tensor
+
+from mlfast.arrays import as_tensor, can_share, check_finite
+from mlfast.ops.checks import check_real, check_tensors
+from mlfast.ops.precision import working_dtype
+
+_BLOCK_VALUES = 1 << 21  # converted at a time
+
+
+class Table:
+    """A checked matrix, which is not copied or converted as a whole."""
+
+    def __init__(self, X: Any, min_rows: int = 1, accept_sparse: bool = True) -> None:
+        self.is_tensor = isinstance(X, Tensor)
+        if self.is_tensor:
+            check_tensors(X=X)
+            check_real("X", X)
+            if X.ndim != 2 or len(X) < min_rows or X.shape[1] == 0:
+                raise ValueError(
+                    f"X must be a matrix of at least {min_rows} row(s), got {tuple(X.shape)}"
+                )
+            self.values, self.dtype, self.device = X, working_dtype(X), X.device
+        else:
+            self.values = check_array(
+                X,
+                accept_sparse=("csr", "csc") if accept_sparse else False,
+                ensure_min_samples=min_rows,
+                ensure_all_finite=scipy.sparse.issparse(X),  # dense data is checked as it is read
+                input_name="X",
+            )
+            is_single = self.values.dtype.kind == "f" and self.values.dtype.itemsize == 4
+            self.dtype, self.device = (
+                torch.float32 if is_single else torch.float64,
+                torch.device("cpu"),
+            )
+        self.is_sparse = scipy.sparse.issparse(self.values)
+        self.n, self.d = self.values.shape
+
+    def blocks(self, min_rows: int = 1) -> Iterator[Tensor]:
+        """Dense rows in `dtype`, a few megabytes at a time."""
+        size = max(_BLOCK_VALUES // self.d, min_rows)
+        for start in range(0, self.n, size):
+            block = self.values[start : start + size]
+            yield (block if self.is_tensor else as_tensor("X", block)).to(self.dtype)
+
+    def in_place(self) -> Tensor | None:
+        """All of a dense table, if the kernels can read it as it is."""
+        if self.is_tensor or can_share(self.values):
+            whole = as_tensor("X", self.values)
+            return whole if whole.dtype in (self.dtype, torch.uint8) else None
+        return None
+
+    def dense(self) -> Tensor:
+        """All rows in `dtype`, copied if need be."""
+        return as_tensor("X", self.values).to(self.dtype)
+
+    def require_finite(self, summary: Tensor) -> None:
+        """Raise if `summary`, into which every value has gone, is not finite."""
+        if summary.isfinite().all():
+            return
+        first_row = 0
+        for block in () if self.is_sparse else self.blocks():
+            check_finite("X", block.detach(), first_row)
+            first_row += len(block)
+        raise ValueError(f"X has values too large to be squared in {self.dtype}")
+
+    def like(self, result: Tensor) -> Any:
+        """`result` as the kind of object that came in."""
+        return result if self.is_tensor else result.detach().cpu().numpy()
+
+
+def sparse_product(matrix: Any, dense: Tensor) -> Tensor:
+    """A SciPy sparse matrix times a tensor."""
+    return torch.from_numpy(np.asarray(matrix @ dense.cpu().numpy())).to(dense.dtype)

@@ -1,0 +1,163 @@
+"""Functions of symmetric matrices: V f(λ) Vᵀ.
+
+All share one derivative, Daleckii and Krein's: in the eigenbasis, a change is multiplied entry by
+entry with the divided differences (f(a) - f(b)) / (a - b). Each function writes those in a form
+that stays accurate as b nears a, so repeated eigenvalues are no special case.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlfast.ops.checks import check_floating
+from mlfast.ops.eigh import check_square, eigh
+from mlfast.ops.precision import full_precision, working_dtype
+from mlfast.ops.registry import public_op
+
+
+class _ScalarFunction(NamedTuple):
+    values: Callable[[Tensor, float], Tensor]
+    slopes: Callable[[Tensor, Tensor, float], Tensor]  # between a low and a high eigenvalue
+
+
+def _over(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """function(x) / x, for a function that starts like x."""
+    safe = torch.where(x == 0, 1, x)
+    return torch.where(x == 0, 1, function(safe) / safe)
+
+
+def _root(values: Tensor) -> Tensor:
+    """The square root, reading as 0 what only rounding has made negative."""
+    rounding = (
+        values.shape[-1] * torch.finfo(values.dtype).eps * values.abs().amax(-1, keepdim=True)
+    )
+    return torch.where((values < 0) & (values >= -rounding), 0, values).sqrt()
+
+
+def _clamp_slopes(low: Tensor, high: Tensor, floor: float) -> Tensor:
+    straddles = (low < floor) & (high >= floor)
+    return torch.where(
+        straddles,
+        (high - floor) / torch.where(straddles, high - low, 1),
+        (low >= floor).to(low.dtype),
+    )
+
+
+_FUNCTIONS = {
+    "sqrt": _ScalarFunction(
+        lambda x, _: _root(x), lambda a, b, _: 1 / (a.clamp(min=0).sqrt() + b.clamp(min=0).sqrt())
+    ),
+    "invsqrt": _ScalarFunction(
+        lambda x, _: x.rsqrt(), lambda a, b, _: -a.rsqrt() * b.rsqrt() / (a.sqrt() + b.sqrt())
+    ),
+    "log": _ScalarFunction(
+        lambda x, _: x.log(), lambda a, b, _: _over(torch.log1p, (b - a) / a) / a
+    ),
+    "exp": _ScalarFunction(
+        lambda x, _: x.exp(), lambda a, b, _: _over(torch.expm1, a - b) * b.exp()
+    ),
+    "clamp": _ScalarFunction(lambda x, floor: x.clamp(min=floor), _clamp_slopes),
+}
+
+
+def _derivative(ctx: Any, change: Tensor) -> Tensor:
+    matrix, values, vectors = ctx.saved_tensors
+    if torch.is_grad_enabled() and matrix.requires_grad:
+        # For a second derivative. At a repeated eigenvalue torch's is NaN, and ours is wrong.
+        is_finite = values.isfinite().all(-1)[..., None, None]
+        values, vectors = torch.linalg.eigh(torch.where(is_finite, matrix, 0))
+        vectors = torch.where(is_finite, vectors, torch.nan)
+    rows, columns = values[..., :, None], values[..., None, :]
+    slopes = _FUNCTIONS[ctx.name].slopes(
+        rows.minimum(columns), rows.maximum(columns), ctx.parameter
+    )
+    with full_precision(change):
+        return vectors @ (vectors.mT @ change @ vectors * slopes) @ vectors.mT
+
+
+class _MatrixFunction(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        matrix: Tensor, values: Tensor, vectors: Tensor, name: str, parameter: float
+    ) -> Tensor:
+        with full_precision(matrix):
+            return vectors * _FUNCTIONS[name].values(values, parameter)[..., None, :] @ vectors.mT
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:3])
+        ctx.name, ctx.parameter = inputs[3:]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return _derivative(ctx, gradients[0]), None, None, None, None
+
+
+class _MatrixFunctionWithJvp(_MatrixFunction):
+    """A class apart, because torch.compile cannot trace a function that has `jvp`."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _MatrixFunction.setup_context(ctx, inputs, output)
+        ctx.save_for_forward(*inputs[:3])
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return _derivative(ctx, tangents[0])
+
+
+def _apply(name: str, A: Tensor, parameter: float = 0.0) -> Tensor:
+    check_square(A)
+    check_floating("A", A)
+    matrix = A.to(working_dtype(A))
+    matrix = (matrix + matrix.mT) / 2
+    if matrix.numel() == 0:
+        return matrix.to(A.dtype)
+    function = _MatrixFunction if torch.compiler.is_compiling() else _MatrixFunctionWithJvp
+    return function.apply(matrix, *eigh(matrix.detach()), name, parameter).to(A.dtype)
+
+
+@public_op("(Tensor A) -> Tensor")
+def sqrtm(A: Tensor) -> Tensor:
+    """The square root of each positive semi-definite matrix in `A`, (..., n, n).
+
+    Like the other matrix functions, it reads `(A + Aᵀ) / 2`, gives NaN for a matrix outside its
+    domain, and has a gradient that is right at repeated eigenvalues.
+
+    Examples
+    --------
+    >>> sqrtm(torch.tensor([[4.0, 0.0], [0.0, 9.0]]))
+    tensor([[2., 0.],
+            [0., 3.]])
+    """
+    return _apply("sqrt", A)
+
+
+@public_op("(Tensor A) -> Tensor")
+def invsqrtm(A: Tensor) -> Tensor:
+    """The inverse square root of each positive definite matrix. See `sqrtm`."""
+    return _apply("invsqrt", A)
+
+
+@public_op("(Tensor A) -> Tensor")
+def logm(A: Tensor) -> Tensor:
+    """The logarithm of each positive definite matrix. See `sqrtm`."""
+    return _apply("log", A)
+
+
+@public_op("(Tensor A) -> Tensor")
+def expm(A: Tensor) -> Tensor:
+    """The exponential of each symmetric matrix. See `sqrtm`."""
+    return _apply("exp", A)
+
+
+@public_op("(Tensor A, float min) -> Tensor")
+def clamp_eigenvalues(A: Tensor, min: float) -> Tensor:
+    """Each symmetric matrix with its eigenvalues raised to at least `min`. See `sqrtm`."""
+    if not isinstance(min, (int, float, torch.SymFloat)):
+        raise TypeError(f"min must be a number, got {type(min).__name__}")
+    return _apply("clamp", A, min)

@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+from sklearn import decomposition
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from mlfast import KernelPCA
+
+
+@parametrize_with_checks([KernelPCA(), KernelPCA(2, kernel="rbf")])
+def test_scikit_learn_protocol(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize(
+    ("rows", "kernel"), [(60, "linear"), (60, "poly"), (200, "rbf"), (2100, "rbf")]
+)
+def test_matches_scikit_learn(rows, kernel):
+    X, new = np.split(
+        np.random.default_rng(0).normal(size=(rows + 9, 5)) * np.arange(1, 6) / 3, [rows]
+    )
+    ours = KernelPCA(3, kernel=kernel).fit(X)
+    theirs = decomposition.KernelPCA(3, kernel=kernel, random_state=0).fit(X)
+    np.testing.assert_allclose(ours.eigenvalues_, theirs.eigenvalues_)
+    np.testing.assert_allclose(ours.transform(new), theirs.transform(new), atol=1e-7)
+
+
+def test_by_default_keeps_the_rank():
+    assert KernelPCA().fit_transform(np.random.default_rng(0).normal(size=(30, 4)) + 1e4).shape == (
+        30,
+        4,
+    )
+
+
+def test_unknown_kernel():
+    with pytest.raises(ValueError, match="kernel must be one of 'linear'"):
+        KernelPCA(kernel="cosine").fit(np.eye(3))

@@ -1,0 +1,45 @@
+import functools
+
+import pytest
+import torch
+
+from mlfast import ops
+from tests.accuracy import assert_near
+from tests.ops.samples import with_spectrum
+
+FUNCTIONS = [
+    ops.sqrtm,
+    ops.invsqrtm,
+    ops.logm,
+    ops.expm,
+    functools.partial(ops.clamp_eigenvalues, min=1.5),
+]
+
+
+def test_gradient_of_the_root_of_the_identity(backend):
+    identity = torch.eye(3, requires_grad=True)
+    ops.sqrtm(identity)[0, 1].backward()
+    assert_near(identity.grad, torch.tensor([[0, 0.25, 0], [0.25, 0, 0], [0, 0, 0]]))
+
+
+@pytest.mark.parametrize("gap", [0, 1e-7, 1e-4])
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_gradient_at_and_near_repeated_eigenvalues(function, gap, backend):
+    matrix = with_spectrum(torch.tensor([1, 1 + gap, 2, 2, 2 + gap], dtype=torch.float64))
+    assert torch.autograd.gradcheck(function, matrix.requires_grad_())
+    single, weights = matrix.detach().float().requires_grad_(), torch.randn(5, 5)
+    gradients = (torch.autograd.grad((function(a) * weights).sum(), a) for a in (single, matrix))
+    assert_near(*gradients)
+
+
+def test_root_of_a_singular_matrix(backend):
+    factor = torch.randn(20, 6, 2)
+    matrices = factor @ factor.mT
+    root = ops.sqrtm(matrices)
+    assert_near(root @ root, matrices)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS[:3])
+def test_matrix_outside_the_domain_gives_nan_for_itself_alone(function):
+    matrices = with_spectrum(torch.tensor([[1.0, 2], [-1, 2]]).double())
+    assert function(matrices).isnan().all((1, 2)).tolist() == [False, True]

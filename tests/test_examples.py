@@ -1,0 +1,24 @@
+import pytest
+
+from tests.backends import ROOT, run_python
+
+
+def figures(name):
+    """Run an example, whose lines read `label: number`."""
+    lines = run_python(ROOT / "examples" / f"{name}.py").splitlines()
+    return [float(line.rpartition(": ")[2]) for line in lines]
+
+
+def test_compression_and_denoising():
+    ratio, compressed, noisy, denoised = figures("compress_and_denoise")
+    assert ratio > 3
+    assert compressed > 25
+    assert denoised > noisy + 3
+
+
+def test_point_cloud_normals():
+    assert figures("point_cloud_normals") == pytest.approx([0], abs=3)
+
+
+def test_pca_before_an_mlp():
+    assert figures("pca_before_an_mlp")[0] > 0.95
