@@ -7,10 +7,10 @@ from benchmarks.race import OURS, race
 from mlfast import ops
 
 TARGETS = {
-    (200_000, 32, 3): None,
-    (2_000, 256, 22): None,
-    (256, 1_024, 64): None,
-    (16, 1_369, 384): None,
+    (200_000, 32, 3): 10,
+    (2_000, 256, 22): 5,
+    (256, 1_024, 64): 4,
+    (16, 1_369, 384): 1.6,
 }
 
 

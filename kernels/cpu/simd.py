@@ -150,7 +150,13 @@ def where(mask: VectorType, if_true: types.Type, if_false: types.Type) -> Loweri
     kind, choices = _lanewise(lambda _, __, *pair: pair, if_true, if_false)
 
     def emit(context: Any, builder: Any, condition: Any, *values: Any) -> Any:
-        return builder.select(condition, *choices(context, builder, *values))
+        chosen = builder.select(condition, *choices(context, builder, *values))
+        # The fence keeps `x[i] = where(m, y, x[i])` from becoming a slow masked store.
+        return (
+            _call_llvm(builder, "arithmetic.fence", chosen.type, chosen)
+            if kind.is_float
+            else chosen
+        )
 
     return kind, emit
 

@@ -135,12 +135,6 @@ def subroutine(function: Function) -> Function:
     return function
 
 
-@primitive
-def value_of(constant: ConstantType) -> Lowering:
-    """A `Constant`'s integer."""
-    return types.intp, lambda *_: cgutils.intp_t(constant.value)
-
-
 def specialized(make: Callable[[int], Callable[..., Any]]) -> Callable[..., Any]:
     """Return `f`, where `f(constant, ...)` calls the `jit` function `make(constant.value)`."""
     make = functools.cache(make)

@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor
 
-from mlfast.kernels.cpu.compiler.jit import Constant, jit, value_of
-from mlfast.kernels.cpu.copy import clear, copy
+from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.copy import clear, copy, prefetch_share
 from mlfast.kernels.cpu.eigh.qr import diagonalize
 from mlfast.kernels.cpu.eigh.tridiagonal import tridiagonalize
 from mlfast.kernels.cpu.functions import magnitude
@@ -27,7 +27,6 @@ from mlfast.kernels.eigh_sign import TIE_IN_EPS
 
 _REGISTERS = 2  # a rotation is one long chain of dependent operations: run two side by side
 _LARGEST_SORTED_IN_LANES = 6
-_LARGEST_OWN_KERNEL = 3  # at such sizes loops cost more than their work, unless their lengths are known
 
 
 @jit
@@ -95,11 +94,9 @@ def _sign(vector: View) -> Vector:
 
 @jit
 def _solve_group(
-    group: int, size: Constant, matrices: View, values: View, bases: View, square: View, rows: View
+    group: int, matrices: View, values: View, bases: View, square: View, rows: View
 ) -> None:
-    width, n = lanes(square, _REGISTERS), value_of(size) or len(square)
-    square = strided(square, (n, n, width), (n * width, width, 1))
-    rows = strided(rows, (len(rows), n, width), (n * width, width, 1))
+    width, n = lanes(square, _REGISTERS), len(square)
     first = group * width
     members = matrices[first : first + width]
     entries = strided(square, (n * n, width), (width, 1))
@@ -112,6 +109,10 @@ def _solve_group(
         for i in range(n):
             copy(members[:, i, : i + 1].T, square[i])
     clear(entries[:, len(members) :])
+
+    if n <= _LARGEST_SORTED_IN_LANES:  # too little work to hide the wait for memory otherwise
+        prefetch_share(strided(bases[first:], (1, width * n * n), (0, 1)), 0, 1)
+        prefetch_share(strided(values[first:], (1, width * n), (0, 1)), 0, 1)
 
     a, work = vectors(square, width)[:, :, 0], vectors(rows, width)[:, :, 0]
     diagonal, coupling = work[0], work[1]
@@ -153,7 +154,6 @@ def eigh(matrices: Tensor, wants_vectors: bool = True) -> tuple[Tensor, Tensor]:
     bases = with_huge_pages(matrices.new_empty(batch, n, n if wants_vectors else 0))
     launch(
         _solve_group,
-        Constant(n if n <= _LARGEST_OWN_KERNEL else 0),
         matrices,
         values,
         bases,
