@@ -10,7 +10,8 @@ from mlfast.kernels.cpu.simd import VectorType, lanes, native_lanes, shuffle
 from mlfast.kernels.cpu.target import CACHE_LINE, VECTOR_BITS
 from mlfast.kernels.cpu.view import Layout, View, ViewType, emit_prefetch, prefetch, vectors
 
-# A transposition walks more streams than the hardware's prefetcher can follow.
+# Rows that are far apart are more streams than the hardware's prefetcher can follow.
+_FAR_APART = 192  # elements
 _LOOK_AHEAD = 256  # bytes
 
 
@@ -28,9 +29,12 @@ def _transpose_square(source: ViewType, _: ViewType) -> Lowering:
 
         origin, destination = (Layout.unpack(builder, view) for view in views)
         rows = [builder.load(row_address(origin, row), align=1) for row in range(size)]
-        for row in range(size):
-            for view in (origin, destination):
-                emit_prefetch(builder, row_address(view, row), _LOOK_AHEAD)
+        for view in (origin, destination):
+            with builder.if_then(
+                builder.icmp_signed(">=", view.strides[0], cgutils.intp_t(_FAR_APART))
+            ):
+                for row in range(size):
+                    emit_prefetch(builder, row_address(view, row), _LOOK_AHEAD)
         # Swap the off-diagonal blocks of ever larger squares: 2 x 2, 4 x 4, ...
         for block in (1 << level for level in range(size.bit_length() - 1)):
             upper = [size + i - block if i & block else i for i in range(size)]

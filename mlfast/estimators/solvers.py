@@ -45,16 +45,17 @@ def _quantisation(
 def from_moments(moments: Moments, k: int, standardize: bool) -> Solution:
     """Solve the covariance matrix, in float64 so that columns of any scale keep their digits."""
     scale = _scale(moments.covariance.diagonal(), standardize)
-    matrix = moments.covariance * (moments.rows / (moments.rows - 1))
-    if scale is not None:
-        matrix /= scale.outer(scale)
+    matrix = moments.covariance if scale is None else moments.covariance / scale.outer(scale)
     variances, components = leading_pairs(matrix, k)
     # An entry's error is in proportion to the spreads of its two columns.
     spread = moments.eps * components.square() @ matrix.diagonal() + _EPS64 * variances[0]
     noise = 4 * math.sqrt(len(matrix)) * spread + _quantisation(
         components, moments.mean, scale, moments.dtype
     )
-    return Solution(components, variances, matrix.trace(), moments.mean, scale, noise)
+    unbiased = moments.rows / (moments.rows - 1)
+    return Solution(
+        components, variances * unbiased, matrix.trace() * unbiased, moments.mean, scale, noise
+    )
 
 
 def by_svd(table: Table, standardize: bool) -> Solution:

@@ -17,10 +17,14 @@ _REPEATED_IN_EPS = 8  # eigenvalues this close, relative to their size, are the 
 
 def leading_signs(rows: Tensor) -> Tensor:
     """The sign, shaped (..., 1), that makes the largest entry of each row positive."""
-    sizes = rows.detach().abs()
-    tied = sizes.amax(-1, keepdim=True) * (1 - TIE_IN_EPS * torch.finfo(rows.dtype).eps)
-    leader = (sizes >= tied).max(-1, keepdim=True).indices
-    return torch.where(rows.gather(-1, leader) < 0, -1, 1).to(rows.dtype)
+    rows = rows.detach()
+    highest, lowest = rows.amax(-1, keepdim=True), rows.amin(-1, keepdim=True)
+    tied = highest.maximum(-lowest) * (1 - TIE_IN_EPS * torch.finfo(rows.dtype).eps)
+    leader = highest + lowest
+    is_contested = (highest.minimum(-lowest) >= tied).any()
+    if not (rows.is_cpu and is_readable(is_contested)) or is_contested:  # the search is slow
+        leader = rows.gather(-1, (rows.abs() >= tied).max(-1, keepdim=True).indices)
+    return torch.ones_like(leader).copysign(leader)
 
 
 def _finite_triangles(a: Tensor) -> tuple[Tensor, Tensor]:

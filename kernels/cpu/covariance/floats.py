@@ -20,7 +20,7 @@ from mlfast.kernels.cpu.matmul import panel_width, panels
 from mlfast.kernels.cpu.memory import round_up, sum_partials, with_huge_pages
 from mlfast.kernels.cpu.simd import broadcast
 from mlfast.kernels.cpu.threads import Scratch, launch
-from mlfast.kernels.cpu.view import View
+from mlfast.kernels.cpu.view import View, strided
 
 
 class _Moments(NamedTuple):
@@ -34,6 +34,22 @@ class _Work(NamedTuple):
     weights: View  # (2, chunk): the weights and their roots
     centres: View  # (2, padded d): the origin and the running mean
     triangle: Triangle
+
+
+@jit
+def _padded_chunk(x: View, problem: int, first: int, staging: View) -> View:
+    """A chunk's rows as whole panels, with anything in the columns past the last."""
+    (batch, n, d), rows, padded = x.shape, x[problem, first : first + CHUNK], staging.shape[1]
+    following = 0  # values that lie right behind the chunk, for its last row to run on into
+    if x.strides[1] == d:
+        following = (n - first - len(rows)) * d + (batch - problem - 1) * n * d * (
+            x.strides[0] == n * d
+        )
+    # Long rows are fetched better one by one than a panel at a time.
+    if x.strides[2] == 1 and following >= padded - d and d <= CHUNK:
+        return strided(rows, (len(rows), padded), rows.strides)
+    copy(rows, staging)
+    return staging[: len(rows)]
 
 
 @jit
@@ -81,12 +97,8 @@ def _scatter_part(task: int, data: Data, out: _Moments, split: Split, work: _Wor
     copy(data.origin[problem : problem + 1], work.centres)
     start, total = segment * split.segment_rows, 0.0
     for first in range(start, min(start + split.segment_rows, n), CHUNK):
-        rows = data.x[problem, first : first + CHUNK]
+        rows = _padded_chunk(data.x, problem, first, work.rows)
         count = len(rows)
-        # Short rows of whole panels are read in place; long ones are fetched better row by row.
-        if rows.strides[1] != 1 or d != work.rows.shape[1] or d > CHUNK:
-            copy(rows, work.rows)
-            rows = work.rows[:count]
         weight = _load_weights(data, problem, first, count, work)
         if len(data.weights) > 0:  # two calls, so that the test is folded out of the loops
             _centre_chunk(panels(rows), True, weight, total, work)

@@ -13,8 +13,8 @@ from torch import Tensor
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import clear, copy
 from mlfast.kernels.cpu.eigh.tridiagonal import reflector
-from mlfast.kernels.cpu.memory import ceil_div, round_up
-from mlfast.kernels.cpu.simd import broadcast, lanes, sum_lanes
+from mlfast.kernels.cpu.memory import ceil_div, round_up, with_huge_pages
+from mlfast.kernels.cpu.simd import Vector, broadcast, lanes, sum_lanes
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import Scratch, launch
 from mlfast.kernels.cpu.view import View, vectors
@@ -37,6 +37,15 @@ def _add_multiple(target: View, factor: float, x: View, length: int) -> None:
 
 
 @jit
+def _update(
+    rows: View, group: int, factors: tuple[tuple[float, float], ...], u: Vector, w: Vector
+) -> tuple[Vector, ...]:
+    entries = tuple(rows[r, group] - factors[r][0] * w - factors[r][1] * u for r in range(_ROWS))
+    rows[0, group], rows[1, group] = entries
+    return entries
+
+
+@jit
 def _update_and_multiply(a: View, size: int, u: View, w: View, v: View, product: View) -> None:
     """a -= u wᵀ + w uᵀ, then product = a v, on the first `size` rows.
 
@@ -47,18 +56,16 @@ def _update_and_multiply(a: View, size: int, u: View, w: View, v: View, product:
         products[group] = 0
     for i in range(0, size, _ROWS):
         rows, diagonal = vectors(a)[i:], i // lanes(a)
-        u_i, w_i = tuple(u[i + r] for r in range(_ROWS)), tuple(w[i + r] for r in range(_ROWS))
+        factors = tuple((u[i + r], w[i + r]) for r in range(_ROWS))
         v_0, v_1 = v[i], v[i + 1]
-        sums = tuple(broadcast(0, rows) for _ in range(_ROWS))
-        for group in range(diagonal + 1):
-            entries = tuple(
-                rows[r, group] - u_i[r] * ws[group] - w_i[r] * us[group] for r in range(_ROWS)
-            )
-            sums = tuple(sums[r] + entries[r] * vs[group] for r in range(_ROWS))
-            rows[0, group], rows[1, group] = entries
-            if group < diagonal:
-                products[group] = products[group] + v_0 * entries[0] + v_1 * entries[1]
-        product[i], product[i + 1] = sum_lanes(sums[0]), sum_lanes(sums[1])
+        sum_0 = sum_1 = broadcast(0, rows)
+        for group in range(diagonal):
+            first, second = _update(rows, group, factors, us[group], ws[group])
+            sum_0, sum_1 = sum_0 + first * vs[group], sum_1 + second * vs[group]
+            products[group] = products[group] + v_0 * first + v_1 * second
+        first, second = _update(rows, diagonal, factors, us[diagonal], ws[diagonal])
+        product[i] = sum_lanes(sum_0 + first * vs[diagonal])
+        product[i + 1] = sum_lanes(sum_1 + second * vs[diagonal])
 
 
 @jit
@@ -110,7 +117,8 @@ def leading_pairs(matrices: Tensor, k: int) -> tuple[Tensor, Tensor]:
     size = round_up(n, lane_count(dtype))
     lowest, highest = matrices.flatten(1).amin(1), matrices.flatten(1).amax(1)
     scales = highest.maximum(-lowest).clamp(min=torch.finfo(dtype).tiny)
-    a = matrices.new_zeros(batch, size, size)
+    a = with_huge_pages(matrices.new_empty(batch, size, size))
+    a[:, n:] = a[:, :, n:] = 0
     torch.div(matrices, scales[:, None, None], out=a[:, :n, :n])
     diagonals, couplings, taus = matrices.new_zeros(3, batch, n)
     launch(
