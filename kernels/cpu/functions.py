@@ -9,6 +9,7 @@ from mlfast.kernels.cpu.simd import (
     as_floats,
     as_integers,
     broadcast,
+    convert,
     float_format,
     maximum,
     minimum,
@@ -22,6 +23,8 @@ _LN2_TAIL = -2.1219444005469058277e-4
 _MOST_TERMS = 16
 _EXP_SERIES = tuple(1 / math.factorial(power) for power in range(_MOST_TERMS))
 _ATANH_SERIES = tuple(1 / (2 * power + 1) for power in range(_MOST_TERMS))
+_COS_SERIES = tuple((-1) ** power / math.factorial(2 * power) for power in range(_MOST_TERMS))
+_SIN_SERIES = tuple((-1) ** power / math.factorial(2 * power + 1) for power in range(_MOST_TERMS))
 
 
 @jit
@@ -50,11 +53,40 @@ def exp(x: Vector) -> Vector:
 
 
 @jit
+def _log1p(t: Vector) -> Vector:
+    """ln(1 + t) for t from -1/2 to 1, as 2 atanh(t / (t + 2))."""
+    s = t / (t + 2)
+    return 2 * s * _series(_ATANH_SERIES, s * s)
+
+
+@jit
+def log(x: Vector) -> Vector:
+    """ln x, for positive normal x."""
+    number = float_format(x)
+    # x = 2^n m with m from 2/3 to 4/3, so that nothing cancels near x = 1.
+    n = (as_integers(1.5 * x) >> number.mantissa_bits) - number.exponent_bias
+    m = as_floats(as_integers(x) - (n << number.mantissa_bits))
+    return convert(n, x) * _LN2 + _log1p(m - 1)
+
+
+@jit
+def cos_sin(x: Vector) -> tuple[Vector, Vector]:
+    """The cosine and the sine, for x from -π to π."""
+    half = 0.5 * x
+    cosine, sine = _series(_COS_SERIES, half * half), half * _series(_SIN_SERIES, half * half)
+    return 1 - 2 * sine * sine, 2 * sine * cosine
+
+
+@jit
+def sigmoid(x: Vector) -> Vector:
+    """1 / (1 + e^-x)."""
+    return 1 / (1 + exp(-x))
+
+
+@jit
 def softplus(x: Vector) -> Vector:
     """ln(1 + e^x), without overflow."""
-    t = exp(-abs(x))
-    s = t / (t + 2)  # ln(1 + t) = 2 atanh(s), and s <= 1/3
-    return maximum(0, x) + 2 * s * _series(_ATANH_SERIES, s * s)
+    return maximum(0, x) + _log1p(exp(-abs(x)))
 
 
 @jit

@@ -312,11 +312,24 @@ def max_lane(vector: VectorType) -> Lowering:
 def _reduce(operation: Callable[..., Any], vector: VectorType) -> Lowering:
     def emit(_: Any, builder: Any, value: Any) -> Any:
         while (half := value.type.count // 2) > 0:
-            halves = (shuffle(builder, value, value, [*range(i, i + half)]) for i in (0, half))
-            value = operation(builder, vector, *halves)
+            parts = (shuffle(builder, value, value, [*range(i, i + half)]) for i in (0, half))
+            value = operation(builder, vector, *parts)
         return builder.extract_element(value, cgutils.int32_t(0))
 
     return vector.scalar, emit
+
+
+@primitive
+def halves(vector: VectorType) -> Lowering:
+    """The first and the second half of the lanes."""
+    half = vector.lanes // 2
+    result = types.UniTuple(VectorType(vector.scalar, half), 2)
+
+    def emit(context: Any, builder: Any, value: Any) -> Any:
+        parts = [shuffle(builder, value, value, [*range(i, i + half)]) for i in (0, half)]
+        return context.make_tuple(builder, result, parts)
+
+    return result, emit
 
 
 @primitive

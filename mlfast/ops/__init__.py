@@ -3,11 +3,11 @@
 from mlfast.ops.conv import conv1d_relu, conv2d, conv2d_relu
 from mlfast.ops.covariance import covariance
 from mlfast.ops.eigh import eigh, eigh_ex, eigvalsh
-from mlfast.ops.free_energy import free_energy
-from mlfast.ops.gibbs import gibbs
 from mlfast.ops.linear import linear_relu
 from mlfast.ops.matrix_functions import clamp_eigenvalues, expm, invsqrtm, logm, sqrtm
 from mlfast.ops.pca import pca
+from mlfast.ops.rbm.free_energy import free_energy
+from mlfast.ops.rbm.gibbs import gibbs
 
 __all__ = [
     "clamp_eigenvalues",

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import math
+import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -15,7 +17,8 @@ from mlfast.training.data import Batch, Batches, hold_out, make_batches
 from mlfast.training.early_stopping import EarlyStopping
 from mlfast.training.history import History
 
-#: Takes the parts of a batch, and returns metrics that are means over its rows.
+#: Takes the parts of a batch, and returns metrics that are means over its rows. A step may leave
+#: them out on some batches.
 Step: TypeAlias = Callable[..., Mapping[str, Tensor]]
 
 
@@ -34,17 +37,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def average(step: Step, batches: Iterable[Batch]) -> dict[str, float]:
     """Run `step` on each batch, and return its metrics' means over rows, not over batches."""
-    values: dict[str, list[Tensor]] = {}
-    sizes = []
+    values, sizes = defaultdict[str, list[Tensor]](list), defaultdict[str, list[int]](list)
     for batch in batches:
         for name, value in step(*batch).items():
-            values.setdefault(name, []).append(value.detach())
-        sizes.append(len(batch[0]))
+            values[name].append(value.detach())
+            sizes[name].append(len(batch[0]))
     if not sizes:
         raise ValueError("data must have at least one batch, got none")
-    rows = torch.tensor(sizes, dtype=torch.float64)
     return {
-        name: float(torch.stack(means).cpu().double() @ rows / rows.sum())
+        name: sum(map(operator.mul, torch.stack(means).tolist(), sizes[name])) / sum(sizes[name])
         for name, means in values.items()
     }
 
@@ -84,8 +85,9 @@ class Loop:
         measure: Step,
         train: Batches,
         validation: Batches | None,
+        on_epoch: Callable[[int], None] = lambda _: None,
     ) -> History:
-        """Train `model` with `step`, and validate it with `measure`.
+        """Train `model` with `step`, and validate it with `measure`. `on_epoch` starts each epoch.
 
         However the run ends, early stopping leaves the model with its best weights.
         """
@@ -95,6 +97,7 @@ class Loop:
         bar = tqdm(total=self.epochs, unit="epoch", disable=not self.progress)
         try:
             for epoch in range(self.epochs):
+                on_epoch(epoch)
                 metrics = _run_epoch(model, step, measure, train, validation)
                 history.record(metrics)
                 bar.set_postfix(metrics, refresh=False)

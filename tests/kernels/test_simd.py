@@ -98,14 +98,17 @@ def test_operations_across_lanes():
 
 @jit
 def elementary(inputs):
-    return functions.exp(inputs[0]), functions.softplus(inputs[0])
+    x = inputs[0]
+    return functions.exp(x), functions.softplus(x), functions.sigmoid(x), functions.log(inputs[1])
 
 
 def test_elementary_functions(dtype):
     x = torch.linspace(-80, 80, 16_000, dtype=dtype)
-    x[0] = math.nan
-    expected = torch.stack((x.double().exp(), x.double().exp().log1p()))
-    actual = lanewise(elementary, 16, x)[:2].double()
+    positive, x[0] = x.exp(), math.nan
+    expected = torch.stack(
+        (x.double().exp(), x.double().exp().log1p(), x.double().sigmoid(), positive.double().log())
+    )
+    actual = lanewise(elementary, 16, x, positive)[:4].double()
     torch.testing.assert_close(
         actual, expected, rtol=5 * torch.finfo(dtype).eps, atol=0, equal_nan=True
     )

@@ -1,36 +1,202 @@
 import copy
+import itertools
+import math
 from unittest import mock
 
 import pytest
 import torch
+from scipy.stats import chisquare
 
-from mlfast import EarlyStopping, ops
+from mlfast import EarlyStopping
 from mlfast.models import RBM
+from mlfast.models.rbm import likelihood
+from mlfast.models.rbm.chains import make_chains
+from mlfast.ops.rbm.ascent import Rule, start_ascent
+from mlfast.ops.rbm.units import BERNOULLI
 from tests.accuracy import assert_identical, assert_near
 
 STRIPES = torch.eye(3).repeat_interleave(4, 1).repeat(40, 1)
+UNITS = {
+    "bernoulli": {},
+    "gaussian": {"units": "gaussian"},
+    "potts": {"units": "potts", "n_states": 3},
+}
 
 
-@pytest.mark.parametrize(("method", "steps"), [("cd", 1), ("cd", 3), ("pcd", 1)])
-def test_learns_to_prefer_the_data(method, steps):
+def random_rbm(n_visible, n_hidden, kind="bernoulli", spread=0.5):
+    rbm = RBM(n_visible, n_hidden, **UNITS[kind]).double()
+    for parameter in rbm.parameters():
+        parameter.data.normal_(0, spread)
+    return rbm
+
+
+def binary_states(count):
+    return torch.tensor(list(itertools.product((0.0, 1.0), repeat=count)), dtype=torch.float64)
+
+
+def visible_states(kind):
+    """All states of 6 discrete units."""
+    states = binary_states(6)
+    return states if kind == "bernoulli" else states[(states.view(-1, 2, 3).sum(2) == 1).all(1)]
+
+
+@pytest.mark.parametrize("n_hidden", [2, 8])
+@pytest.mark.parametrize("kind", ["bernoulli", "potts"])
+def test_probabilities_sum_to_one(kind, n_hidden):
+    rbm, states = random_rbm(6, n_hidden, kind), visible_states(kind)
+    assert rbm.log_likelihood(states).exp().sum() == pytest.approx(1)
+    joint = -rbm.energy(states[:, None], binary_states(n_hidden))
+    assert_near(-rbm.free_energy(states), joint.logsumexp(1))
+    assert_near(rbm.sample_hidden(states)[0], joint.softmax(1) @ binary_states(n_hidden))
+    assert_near(rbm.sample_visible(binary_states(n_hidden))[0], joint.softmax(0).T @ states)
+
+
+def test_gaussian_density_integrates_to_one():
+    axis = torch.linspace(-12, 12, 241, dtype=torch.float64)
+    density = random_rbm(2, 3, "gaussian").log_likelihood(torch.cartesian_prod(axis, axis)).exp()
+    assert density.sum() * 0.1**2 == pytest.approx(1)
+
+
+@pytest.mark.parametrize("kind", UNITS)
+def test_conditional_samples_have_the_conditional_means(kind):
+    means, samples = random_rbm(6, 2, kind).sample_visible(torch.ones(40_000, 2))
+    torch.testing.assert_close(samples.mean(0), means[0], atol=0.02, rtol=0)
+
+
+def test_zero_parameters():
+    rbm = random_rbm(12, 5, spread=0)
+    for value in (rbm.log_likelihood(STRIPES), rbm.pseudo_likelihood(STRIPES)):
+        assert_near(value, torch.full((120,), -12 * math.log(2), dtype=torch.float64))
+
+
+@pytest.mark.parametrize(("kind", "group"), [("bernoulli", 1), ("potts", 3)])
+def test_pseudo_likelihood_by_enumeration(kind, group):
+    rbm, states = random_rbm(6, 4, kind), visible_states(kind)
+    log_p, expected = -rbm.free_energy(states), 0
+    for first in range(0, 6, group):
+        others = torch.cat((states[:, :first], states[:, first + group :]), 1)
+        expected += log_p - log_p.where((others[:, None] == others).all(2), -math.inf).logsumexp(1)
+    assert_near(rbm.pseudo_likelihood(states), expected)
+
+
+@pytest.mark.parametrize("kind", UNITS)
+def test_annealing_agrees_with_the_exact_partition_function(kind):
+    rbm = random_rbm(30, 8, kind, spread=0.4)
+    with mock.patch.object(likelihood, "MOST_STATES", 0):
+        value, error = rbm.log_partition(rbm.sample(100, 20), runs=200, temperatures=300)
+    assert 0 < error < 0.1
+    assert value == pytest.approx(rbm.log_partition().value, abs=4 * error)
+
+
+def slopes(rbm, data, weights, chains):
+    gap = weights.mean() * rbm.free_energy(chains).mean() - (weights * rbm.free_energy(data)).mean()
+    return torch.autograd.grad(gap, list(rbm.parameters()))
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(("n_visible", "n_hidden", "rows"), [(12, 200, 7), (150, 70, 80)])
+@pytest.mark.parametrize("kind", UNITS)
+def test_updates_are_sgd_on_the_free_energy_gap(kind, n_visible, n_hidden, rows, weighted, backend):
+    rbm = random_rbm(n_visible, n_hidden, kind, spread=0.1)
+    ours = tuple(parameter.detach().clone() for parameter in rbm.parameters())
+    ascent = start_ascent(ours, rbm._units, Rule(momentum=0.5, weight_decay=0.1, centered=False))
+    groups = [
+        {"params": [rbm.weight], "weight_decay": 0.1},
+        {"params": [rbm.visible_bias, rbm.hidden_bias]},
+    ]
+    optimizer = torch.optim.SGD(groups, lr=0.05, momentum=0.5)
+    for _ in range(3):
+        data, chains = rbm.reconstruct(rbm.sample(rows, 1)), rbm.sample(3, 1)
+        weights = torch.rand(rows).double() if weighted else torch.ones(rows).double()
+        ascent.step(data, weights if weighted else None, chains, 0.05, per_row=False)
+        for parameter, slope in zip(
+            rbm.parameters(), slopes(rbm, data, weights, chains), strict=True
+        ):
+            parameter.grad = -slope
+        optimizer.step()
+    assert_near(ours, rbm.parameters())
+
+    torch.manual_seed(1)  # the packed copies have followed
+    samples, _ = ascent.run_chains(rbm._units.means(ours[1]).expand(5, -1), 4)
+    torch.manual_seed(1)
+    assert_near(samples, rbm.sample(5, 4))
+
+
+def test_centred_gradient_does_not_depend_on_which_value_is_called_on():
+    rbm, (data, chains) = random_rbm(6, 4), (torch.rand(2, 9, 6) < 0.3).double()
+
+    def flipped(weight, visible_bias, hidden_bias):
+        return -weight, -visible_bias, hidden_bias + weight.sum(0)
+
+    plain = tuple(parameter.detach() for parameter in rbm.parameters())
+    mirrored = flipped(*plain)
+    start_ascent(plain, BERNOULLI, Rule(0, 0, True)).step(data, None, chains, 0.1, False)
+    start_ascent(mirrored, BERNOULLI, Rule(0, 0, True)).step(1 - data, None, 1 - chains, 0.1, False)
+    assert_near(mirrored, flipped(*plain))
+
+
+def test_tempering_crosses_between_modes_and_keeps_the_distribution():
+    rbm = random_rbm(4, 2, spread=0)
+    rbm.load_state_dict(
+        {
+            "weight": torch.full((4, 2), 4.0),
+            "visible_bias": torch.full((4,), -4.0),
+            "hidden_bias": torch.full((2,), -7.8),
+        }
+    )
+    ascent = start_ascent(tuple(p.detach() for p in rbm.parameters()), BERNOULLI, Rule(0, 0, False))
+    chains, states = make_chains("pt", ascent, 1, 4000, 1, 5), binary_states(4)
+    for _ in range(100):
+        samples = chains.advance(states[:1])
+    exact = states.sum(1).long().bincount(rbm.log_likelihood(states).exp())
+    assert chisquare(samples.sum(1).long().bincount(), 4000 * exact).pvalue > 1e-4
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"steps": 3, "momentum": 0.5, "weight_decay": 1e-4},
+        {"method": "pcd", "chains": 30, "lr": lambda epoch: 0.3 * (1 - epoch / 30)},
+        {"method": "pt", "temperatures": 4, "centered": True},
+    ],
+    ids=["cd", "momentum", "pcd", "pt"],
+)
+def test_learns_the_data(settings):
     rbm = RBM(12, 8)
     history = rbm.fit(
-        STRIPES, epochs=30, batch_size=20, lr=0.3, method=method, steps=steps, progress=False
+        STRIPES, **{"epochs": 30, "batch_size": 20, "lr": 0.3} | settings, progress=False
     )
     assert history["reconstruction_error"][-1] < history["reconstruction_error"][0] / 2
-    assert rbm.free_energy(STRIPES).max() < rbm.free_energy(STRIPES.roll(2, 1)).min()
+    assert rbm.log_likelihood(STRIPES).mean() > -3.5  # from -8.3; the best possible is -1.1
     assert_identical(rbm.reconstruct(STRIPES).round(), STRIPES)
-    assert (rbm.sample(200, 50)[:, None] == STRIPES[:3]).all(2).any(1).float().mean() > 0.4
 
 
-def test_update_follows_the_likelihood_gradient():
-    rbm, data, chains = RBM(12, 5), torch.rand(7, 12), STRIPES[:3]
-    gap = rbm.free_energy(chains).mean() - rbm.free_energy(data).mean()
-    slopes = torch.autograd.grad(gap, list(rbm.parameters()))
-    expected = [p + 0.5 * slope for p, slope in zip(rbm.parameters(), slopes, strict=True)]
-    with mock.patch.object(ops, "gibbs", side_effect=[(chains, None), (data, None)]):
-        rbm.fit(data, epochs=1, lr=0.5, method="pcd", progress=False)
-    assert_near(rbm.parameters(), expected, slack=10)
+@pytest.mark.parametrize("kind", ["gaussian", "potts"])
+def test_other_units_learn_with_the_defaults(kind):
+    labels = torch.randint(3, (2000, 1)).expand(-1, 4)
+    data = torch.eye(3)[labels].flatten(1)
+    data = data if kind == "potts" else 4 * data + torch.randn_like(data)
+    rbm = RBM(12, 6, **UNITS[kind])
+    before = rbm.log_likelihood(data).mean()
+    rbm.fit(data, epochs=30, progress=False)
+    assert rbm.log_likelihood(data).mean() > before + 2
+
+
+@pytest.mark.parametrize("method", ["cd", "pcd"])
+def test_rows_of_weight_zero_are_not_learnt(method):
+    rbm = RBM(12, 8)
+    rbm.fit(
+        STRIPES,
+        epochs=20,
+        batch_size=20,
+        lr=0.2,
+        method=method,
+        sample_weight=STRIPES[:, 0] == 0,
+        progress=False,
+    )
+    ignored, *learnt = rbm.log_likelihood(STRIPES[:3])
+    assert ignored < min(learnt) - 5
 
 
 def test_ragged_batches_of_boolean_images_with_early_stopping():
@@ -42,13 +208,26 @@ def test_ragged_batches_of_boolean_images_with_early_stopping():
     assert history.best_epoch is not None
 
 
+def test_divergence_is_an_error():
+    with pytest.raises(FloatingPointError, match="lower lr"):
+        RBM(12, 4, units="gaussian").fit(STRIPES, epochs=50, batch_size=10, lr=50, progress=False)
+
+
 @pytest.mark.parametrize(
-    ("data", "message"),
-    [(torch.cat((STRIPES, 255 * STRIPES[:1])), "scale it"), (STRIPES[:, 1:], r"\(\.\.\., 12\)")],
+    ("data", "settings", "message"),
+    [
+        (torch.cat((STRIPES, 255 * STRIPES[:1])), {}, "scale it.*gaussian"),
+        (STRIPES[:, 1:], {}, r"\(\.\.\., 12\)"),
+        (STRIPES * math.nan, {}, "NaN"),
+        (STRIPES, {"sample_weight": -STRIPES[:, 0]}, "sample_weight must be"),
+        (STRIPES, {"method": "gibbs"}, "method must be"),
+        (STRIPES, {"chains": 5}, "chains must be None"),
+        (STRIPES, {"lr": lambda epoch: 0.1 - epoch}, "lr must be"),
+    ],
 )
-def test_bad_data_is_refused_before_any_parameter_changes(data, message):
+def test_bad_input_is_refused_before_any_parameter_changes(data, settings, message):
     rbm = RBM(12, 4)
     before = copy.deepcopy(rbm.state_dict())
     with pytest.raises(ValueError, match=message):
-        rbm.fit(data, batch_size=2, progress=False)
+        rbm.fit(data, batch_size=2, progress=False, **settings)
     assert_identical(rbm.state_dict(), before)

@@ -253,8 +253,13 @@ def _rbm(*shape, grey=False, **options):
     return Sample(tensors, options)
 
 
-def _stock_free_energy(visible, weight, visible_bias, hidden_bias):
-    return -visible @ visible_bias - (visible @ weight + hidden_bias).exp().log1p().sum(-1)
+def _stock_free_energy(visible, weight, visible_bias, hidden_bias, units="bernoulli"):
+    own = (
+        (visible - visible_bias).square().sum(-1) / 2
+        if units == "gaussian"
+        else -visible @ visible_bias
+    )
+    return own - (visible @ weight + hidden_bias).exp().log1p().sum(-1)
 
 
 def _rbm_samples(**options):
@@ -267,6 +272,19 @@ def _rbm_samples(**options):
         "grey": lambda: rbm(33, 100, 20, grey=True),
     }
 
+
+def _potts_chains():
+    sample = _rbm(40, 147, 9, steps=3, units="potts", n_states=7)
+    sample.tensors["visible"] = F.one_hot(torch.randint(7, (40, 21)), 7).flatten(1).double()
+    return sample
+
+
+_OTHER_CHAINS = {
+    "past a refresh": lambda: _rbm(4, 70, 66, grey=True, steps=19, beta=torch.rand(4)),
+    "clamped": lambda: _rbm(70, 90, 9, grey=True, steps=3, clamp=torch.rand(70, 90) < 0.5),
+    "gaussian": lambda: _rbm(40, 90, 9, steps=3, units="gaussian", beta=0.5),
+    "potts": _potts_chains,
+}
 
 OPS = [
     Op("conv2d_relu", _CONV, stock_conv2d_relu, ambiguous=conv_kinks),
@@ -287,6 +305,10 @@ OPS = [
     Op("expm", _POSITIVE, lambda A: torch.matrix_exp((A + A.mT) / 2), slack=EIGENVECTOR_SLACK),
     Op("clamp_eigenvalues", _CLAMPED, _stock_matrix_function(torch.clamp), slack=EIGENVECTOR_SLACK),
     Op("pca", _PCA, _stock_pca, slack=EIGENVECTOR_SLACK),
-    Op("gibbs", _rbm_samples(steps=2), is_random=True),
-    Op("free_energy", _rbm_samples(), _stock_free_energy),
+    Op("gibbs", _rbm_samples(steps=2) | _OTHER_CHAINS, is_random=True),
+    Op(
+        "free_energy",
+        _rbm_samples() | {"gaussian": lambda: _rbm(9, 70, 5, units="gaussian")},
+        _stock_free_energy,
+    ),
 ]

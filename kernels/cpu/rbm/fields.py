@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.matmul import pack_panels
-from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.memory import ceil_div, padded
 from mlfast.kernels.cpu.simd import lowest_bit, to_bits
 from mlfast.kernels.cpu.threads import Scratch
 from mlfast.kernels.cpu.view import View, local, prefetch, vectors
@@ -38,11 +38,14 @@ class State(NamedTuple):
     values: View  # (chains, groups * 64), read only where units may lie between 0 and 1
 
 
+def padded_bias(bias: Tensor) -> Tensor:
+    """`Connections.bias`. The units that fill up the last group are never on."""
+    return padded(bias, GROUP, -torch.inf)
+
+
 def connections(weight: Tensor, bias: Tensor) -> Connections:
-    """Pack `weight`, (senders, receivers). The units that fill up the last group are never on."""
-    padding = (0, round_up(len(bias), GROUP) - len(bias))
-    padded_bias = torch.nn.functional.pad(bias, padding, value=-torch.inf)
-    return Connections(pack_panels(weight[None], GROUP)[:, 0], padded_bias)
+    """Pack `weight`, (senders, receivers), beside a `padded_bias`."""
+    return Connections(pack_panels(weight[None], GROUP)[:, 0], bias)
 
 
 def block_size(chains: int) -> int:
@@ -61,11 +64,17 @@ def state_scratch(dtype: torch.dtype, chains: int, units: int) -> State:
 def load_state(units: View, state: State, skip_zeros: bool) -> None:
     """Fill `state` from a (chains, units) matrix."""
     copy(units, state.values)
+    mark_senders(state, len(units), units.shape[1], skip_zeros)
+
+
+@subroutine
+def mark_senders(state: State, chains: int, units: int, skip_zeros: bool) -> None:
+    """Set the bits of `state` from its values."""
     values = vectors(state.values, GROUP)
     for group in range(values.shape[1]):
-        missing = (group + 1) * GROUP - units.shape[1]
+        missing = (group + 1) * GROUP - units
         present = (1 << (GROUP - missing)) - 1 if missing > 0 else -1
-        for chain in range(len(units)):
+        for chain in range(chains):
             nonzero = to_bits(values[chain, group] != 0) if skip_zeros else -1
             state.active[chain, group] = state.unsent[chain, group] = nonzero & present
 

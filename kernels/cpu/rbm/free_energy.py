@@ -16,6 +16,7 @@ from mlfast.kernels.cpu.rbm.fields import (
     block_size,
     connections,
     load_state,
+    padded_bias,
     reset_fields,
     state_scratch,
 )
@@ -64,7 +65,7 @@ def sum_softplus(
     launch(
         _sum_softplus,
         visible,
-        connections(weight, hidden_bias),
+        connections(weight, padded_bias(hidden_bias)),
         math.isfinite(weight.sum()),  # 0 * NaN is NaN, and must not be skipped
         sums,
         fields,

@@ -1,18 +1,21 @@
-"""Block Gibbs sampling. A task runs a block of chains through all steps, on one bit per unit.
+"""Block Gibbs sampling. A task runs a block of chains through all steps.
 
-Far fewer units flip in a step than are on, so each layer's fields are kept and corrected for the
-flips. They are summed afresh every few steps, before rounding errors can build up.
+Binary units are kept as bits. Far fewer of them flip in a step than are on, so the fields that they
+feed are kept, and corrected for the flips. Those are summed afresh every few steps, before rounding
+errors can build up. Other visible layers are kept as values, and always summed afresh.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from mlfast.kernels.cpu.compiler.jit import jit, subroutine
+from mlfast.kernels.cpu.compiler.jit import Constant, jit, specialized, subroutine
 from mlfast.kernels.cpu.copy import copy
-from mlfast.kernels.cpu.functions import exp
 from mlfast.kernels.cpu.memory import ceil_div
 from mlfast.kernels.cpu.random import draw_noise
+from mlfast.kernels.cpu.rbm import units
 from mlfast.kernels.cpu.rbm.fields import (
     GROUP,
     Connections,
@@ -21,16 +24,29 @@ from mlfast.kernels.cpu.rbm.fields import (
     block_size,
     connections,
     load_state,
+    mark_senders,
+    padded_bias,
     reset_fields,
     state_scratch,
 )
-from mlfast.kernels.cpu.simd import Vector, broadcast, convert, from_bits, to_bits, where
+from mlfast.kernels.cpu.replay import replayed
+from mlfast.kernels.cpu.simd import Vector, broadcast, from_bits, to_bits, where
 from mlfast.kernels.cpu.threads import BETWEEN_SIGNALS, Scratch, launch
 from mlfast.kernels.cpu.view import View, vectors
-from mlfast.kernels.gibbs_noise import DRAW, NOISE_LEVELS
+from mlfast.kernels.gibbs_noise import DRAW
 
 REFRESH_STEPS = 16  # a field then has about twice the rounding error of a fresh sum
 _DRAWS = GROUP // DRAW
+_AS_BITS = 0
+_AS_VALUES = {"bernoulli": 1, "gaussian": 2, "potts": 3}
+
+
+class Settings(NamedTuple):
+    """What a run does."""
+
+    steps: int
+    units: str
+    n_states: int  # 1 unless the units are Potts
 
 
 class _Layer(NamedTuple):
@@ -40,11 +56,18 @@ class _Layer(NamedTuple):
     out: View  # (chains, units)
 
 
-@jit
-def _is_on(field: Vector, noise: Vector) -> Vector:
-    """u < sigmoid(field), as u e^-field < 1 - u: no division, and both tails keep their digits."""
-    level = convert(noise, field)
-    return (level + 0.5) * exp(-field) < (NOISE_LEVELS - level) - 0.5
+class _Chains(NamedTuple):
+    start: View  # (chains, visible units)
+    clamp: View  # the same, of bytes; no rows if no unit is clamped
+    beta: View  # (chains,); none if all are 1
+    seed: View
+    n_states: int
+
+
+class _Block(NamedTuple):
+    first: int
+    size: int
+    first_step: int  # of this launch
 
 
 @jit
@@ -53,67 +76,173 @@ def _sums_afresh(half_step: int) -> bool:
     return half_step // 2 % REFRESH_STEPS == 0 or half_step == 2
 
 
+@jit
+def _beta(chains: _Chains, chain: int) -> float:
+    return chains.beta[chain] if len(chains.beta) > 0 else 1.0
+
+
 @subroutine
-def _sample(
-    senders: State,
-    layer: _Layer,
-    first_chain: int,
-    chains: int,
-    seed: tuple[int, int],
-    half_step: int,
-    is_binary: bool,
+def _update_fields(
+    senders: State, is_binary: bool, layer: _Layer, group: int, size: int, half_step: int
 ) -> None:
-    is_fresh, is_next_fresh = _sums_afresh(half_step), _sums_afresh(half_step + 1)
-    state = layer.state
-    for group in range(len(layer.fields)):
-        fields = vectors(layer.fields, GROUP)[group, :chains, 0]
-        if is_fresh:
-            reset_fields(layer.inputs, group, fields)
-        if is_binary:  # two calls, so that the test is folded out of the inner loop
-            add_inputs(senders, True, layer.inputs, group, fields)
-        else:
-            add_inputs(senders, False, layer.inputs, group, fields)
-        for chain in range(len(fields)):
-            active = 0
+    fields = vectors(layer.fields, GROUP)[group, :size, 0]
+    if _sums_afresh(half_step) or not is_binary:
+        reset_fields(layer.inputs, group, fields)
+    if is_binary:  # two calls, so that the test is folded out of the inner loop
+        add_inputs(senders, True, layer.inputs, group, fields)
+    else:
+        add_inputs(senders, False, layer.inputs, group, fields)
+
+
+@subroutine
+def _sample_bits(
+    senders: State, is_binary: bool, layer: _Layer, chains: _Chains, block: _Block, half_step: int
+) -> None:
+    seed, state, fields = (chains.seed[0], chains.seed[1]), layer.state, vectors(layer.fields, DRAW)
+    sends_all = _sums_afresh(half_step + 1)
+    for group in range(len(fields)):
+        _update_fields(senders, is_binary, layer, group, block.size, half_step)
+        for chain in range(block.size):
+            active, beta = 0, _beta(chains, block.first + chain)
             for draw in range(_DRAWS):
-                noise = draw_noise(seed, first_chain + chain, half_step, _DRAWS * group + draw)
-                active |= to_bits(
-                    _is_on(vectors(layer.fields, DRAW)[group, chain, draw], noise)
-                ) << (DRAW * draw)
+                noise = draw_noise(seed, block.first + chain, half_step, _DRAWS * group + draw)
+                active |= to_bits(units.is_on(beta * fields[group, chain, draw], noise)) << (
+                    DRAW * draw
+                )
             state.unsent[chain, group] = (
-                active if is_next_fresh else active ^ state.active[chain, group]
+                active if sends_all else active ^ state.active[chain, group]
             )
             state.active[chain, group] = active
 
 
 @subroutine
-def _store_state(state: State, out: View) -> None:
+def _store_bits(state: State, out: View) -> None:
     values = vectors(state.values, GROUP)
     for chain in range(len(out)):
         for group in range(values.shape[1]):
-            is_on = from_bits(state.active[chain, group])
-            values[chain, group] = where(is_on, broadcast(1, values), 0)
+            values[chain, group] = where(
+                from_bits(state.active[chain, group]), broadcast(1, values), 0
+            )
     copy(state.values[: len(out), : out.shape[1]], out)
 
 
 @jit
+def _step_on_bits(
+    visible: _Layer, hidden: _Layer, chains: _Chains, block: _Block, step: int, is_last: bool
+) -> None:
+    _sample_bits(visible.state, step > block.first_step, hidden, chains, block, 2 * step)
+    _sample_bits(hidden.state, True, visible, chains, block, 2 * step + 1)
+    if is_last:
+        _store_bits(visible.state, visible.out[block.first :][: block.size])
+
+
+def _step_on_values(sample: Callable[[Vector, float, Vector], Vector]) -> Callable[..., None]:
+    @jit
+    def step_on_values(
+        visible: _Layer, hidden: _Layer, chains: _Chains, block: _Block, step: int, is_last: bool
+    ) -> None:
+        _sample_bits(visible.state, False, hidden, chains, block, 2 * step)
+        seed, values, count = (
+            (chains.seed[0], chains.seed[1]),
+            visible.state.values,
+            chains.start.shape[1],
+        )
+        for group in range(len(visible.fields)):
+            _update_fields(hidden.state, True, visible, group, block.size, 2 * step + 1)
+            for chain in range(block.size):
+                for draw in range(_DRAWS * group, _DRAWS * (group + 1)):
+                    noise = draw_noise(seed, block.first + chain, 2 * step + 1, draw)
+                    field = vectors(visible.fields, DRAW)[group, chain, draw % _DRAWS]
+                    vectors(values, DRAW)[chain, draw] = sample(
+                        field, _beta(chains, block.first + chain), noise
+                    )
+        for chain in range(block.size):
+            if chains.n_states > 1:
+                units.choose_states(values[chain, :count], chains.n_states)
+            for unit in range(count if len(chains.clamp) > 0 else 0):
+                if chains.clamp[block.first + chain, unit]:
+                    values[chain, unit] = chains.start[block.first + chain, unit]
+        mark_senders(visible.state, block.size, count, True)
+        if is_last:
+            copy(values[: block.size, :count], visible.out[block.first :])
+
+    return step_on_values
+
+
+_STEPS = (_step_on_bits, *(_step_on_values(getattr(units, name)) for name in _AS_VALUES))
+_step = specialized(_STEPS.__getitem__)
+
+
+@jit
 def _run_chains(
-    block: int,
-    start: View,
+    task: int,
+    kind: Constant,
+    chains: _Chains,
     visible: _Layer,
     hidden: _Layer,
-    seed: tuple[int, int],
     first_step: int,
     end_step: int,
 ) -> None:
     size = visible.fields.shape[1]
-    first, end = block * size, min((block + 1) * size, len(start))
-    load_state(start[first:end], visible.state, True)
+    start = chains.start[task * size : (task + 1) * size]
+    block = _Block(task * size, len(start), first_step)
+    load_state(start, visible.state, True)
     for step in range(first_step, end_step):
-        _sample(visible.state, hidden, first, end - first, seed, 2 * step, step > first_step)
-        _sample(hidden.state, visible, first, end - first, seed, 2 * step + 1, True)
-    _store_state(visible.state, visible.out[first:end])
-    _store_state(hidden.state, hidden.out[first:end])
+        _step(kind, visible, hidden, chains, block, step, step == end_step - 1)
+    _store_bits(hidden.state, hidden.out[block.first :][: block.size])
+
+
+@replayed
+def run_chains(
+    start: Tensor,
+    clamp: Tensor | None,
+    beta: Tensor | None,
+    seed: Tensor,
+    settings: Settings,
+    visible_out: Tensor,
+    hidden_out: Tensor,
+    to_visible: Tensor,
+    visible_bias: Tensor,
+    to_hidden: Tensor,
+    hidden_bias: Tensor,
+) -> None:
+    """Fill the outputs. Each weight is packed, or else a matrix; the biases are padded."""
+    count, dtype = len(start), start.dtype
+    block = block_size(count)
+    visible, hidden = (
+        _Layer(
+            connections(weight, bias) if weight.ndim == 2 else Connections(weight, bias),
+            Scratch(dtype, (len(bias) // GROUP, block, GROUP)),
+            state_scratch(dtype, block, len(bias)),
+            out,
+        )
+        for weight, bias, out in (
+            (to_visible, visible_bias, visible_out),
+            (to_hidden, hidden_bias, hidden_out),
+        )
+    )
+    is_plain = settings.units == "bernoulli" and clamp is None
+    kind = Constant(_AS_BITS if is_plain else _AS_VALUES[settings.units])
+    clamp = start.new_empty(0, 0, dtype=torch.uint8) if clamp is None else clamp
+    chains = _Chains(
+        start, clamp, start.new_empty(0) if beta is None else beta, seed, settings.n_states
+    )
+    step_cost = block * (len(visible_bias) + 100) * (len(hidden_bias) + 100)
+    steps_at_once = REFRESH_STEPS * (1 + BETWEEN_SIGNALS // (REFRESH_STEPS * step_cost))
+    for first in range(0, settings.steps, steps_at_once):
+        end = min(first + steps_at_once, settings.steps)
+        launch(
+            _run_chains,
+            kind,
+            chains,
+            visible,
+            hidden,
+            first,
+            end,
+            tasks=ceil_div(count, block),
+            cost=step_cost * (end - first),
+        )
+        chains = chains._replace(start=visible_out)
 
 
 def gibbs(
@@ -121,34 +250,24 @@ def gibbs(
     weight: Tensor,
     visible_bias: Tensor,
     hidden_bias: Tensor,
-    steps: int,
+    clamp: Tensor | None,
+    beta: Tensor | None,
     seed: Tensor,
+    settings: Settings,
 ) -> tuple[Tensor, Tensor]:
-    """Run `steps` steps from `visible`, (chains, n_visible). Returns the last (visible, hidden)."""
-    chains, dtype = len(visible), weight.dtype
-    block = block_size(chains)
-    visible_layer, hidden_layer = (
-        _Layer(
-            connections(matrix, bias),
-            Scratch(dtype, (ceil_div(len(bias), GROUP), block, GROUP)),
-            state_scratch(dtype, block, len(bias)),
-            weight.new_empty(chains, len(bias)),
-        )
-        for matrix, bias in ((weight.T, visible_bias), (weight, hidden_bias))
+    """Run chains from `visible`, (chains, n_visible). Returns the last (visible, hidden)."""
+    outputs = visible.new_empty(visible.shape), visible.new_empty(visible.shape[0], weight.shape[1])
+    mask = None if clamp is None else clamp.view(torch.uint8)
+    run_chains(
+        visible,
+        mask,
+        beta,
+        seed,
+        settings,
+        *outputs,
+        weight.T,
+        padded_bias(visible_bias),
+        weight,
+        padded_bias(hidden_bias),
     )
-    step_cost = block * (weight.numel() + 100 * (sum(weight.shape) + GROUP))
-    steps_at_once = REFRESH_STEPS * (1 + BETWEEN_SIGNALS // (REFRESH_STEPS * step_cost))
-    for first in range(0, steps, steps_at_once):
-        end = min(first + steps_at_once, steps)
-        launch(
-            _run_chains,
-            visible_layer.out if first else visible,
-            visible_layer,
-            hidden_layer,
-            tuple(seed.tolist()),
-            first,
-            end,
-            tasks=ceil_div(chains, block),
-            cost=step_cost * (end - first),
-        )
-    return visible_layer.out, hidden_layer.out
+    return outputs

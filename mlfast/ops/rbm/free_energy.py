@@ -3,15 +3,13 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mlfast.ops.backends import runs_kernel
 from mlfast.ops.precision import full_precision
-from mlfast.ops.rbm_arguments import check_arguments
+from mlfast.ops.rbm.arguments import check_arguments
+from mlfast.ops.rbm.units import Units, check_kind, softplus
 from mlfast.ops.registry import kernel_op, needs_gradient, public_op
-
-_LINEAR_ABOVE = 40  # where softplus(x) = x in float64; torch's default of 20 suits float32 only
 
 
 def _sum_softplus_cpu(
@@ -64,20 +62,29 @@ _sum_softplus = kernel_op(
 
 
 def _kernel_wins(visible: Tensor, weight: Tensor) -> bool:
-    return visible.shape[0] >= 128 and visible.shape[0] * weight.numel() >= 1 << 22
+    return visible.shape[0] >= 256 and visible.shape[0] * weight.numel() >= 1 << 22
 
 
-@public_op("(Tensor visible, Tensor weight, Tensor visible_bias, Tensor hidden_bias) -> Tensor")
+@public_op(
+    "(Tensor visible, Tensor weight, Tensor visible_bias, Tensor hidden_bias, *, "
+    'str units="bernoulli") -> Tensor'
+)
 def free_energy(
-    visible: Tensor, weight: Tensor, visible_bias: Tensor, hidden_bias: Tensor
+    visible: Tensor,
+    weight: Tensor,
+    visible_bias: Tensor,
+    hidden_bias: Tensor,
+    *,
+    units: str = "bernoulli",
 ) -> Tensor:
     """Compute `-v·b - Σ softplus(c + vᵀW)`, which is `-log p(v)` up to a constant.
 
-    Half types are computed in float32, and autocast is ignored.
+    For Gaussian units, `½‖v - b‖²` replaces `-v·b`. Half types are computed in float32, and
+    autocast is ignored.
 
     Parameters
     ----------
-    visible, weight, visible_bias, hidden_bias
+    visible, weight, visible_bias, hidden_bias, units
         As in `gibbs`, but `visible` may hold any real values.
 
     Returns
@@ -94,6 +101,6 @@ def free_energy(
         if runs_kernel("free_energy", rows, w, b, c, wins=_kernel_wins(rows, w)):
             hidden_part, _ = _sum_softplus(rows, w, c, needs_gradient(rows, w, c))
         else:
-            hidden_part = F.softplus(torch.addmm(c, rows, w), threshold=_LINEAR_ABOVE).sum(1)
-        energy = -torch.addmv(hidden_part, rows, b)
+            hidden_part = softplus(torch.addmm(c, rows, w)).sum(1)
+        energy = Units(check_kind(units)).bias_energy(rows, b) - hidden_part
     return energy.view(visible.shape[:-1]).to(weight.dtype)

@@ -1,6 +1,5 @@
 """Checks the arguments that `gibbs` and `free_energy` share."""
 
-import torch
 from torch import Tensor
 
 from mlfast.ops.checks import (
@@ -9,7 +8,6 @@ from mlfast.ops.checks import (
     check_same_dtype,
     check_shape,
     check_tensors,
-    check_values,
 )
 from mlfast.ops.precision import working_dtype
 
@@ -36,14 +34,3 @@ def check_arguments(
     dtype = working_dtype(weight)
     rows = visible.reshape(-1, weight.shape[0])
     return rows.to(dtype), weight.to(dtype), visible_bias.to(dtype), hidden_bias.to(dtype)
-
-
-def check_bernoulli_values(name: str, values: Tensor) -> None:
-    """Require values that Bernoulli units can take or have as their means."""
-    if values.numel() > 0:
-        lowest, highest = torch.aminmax(values.detach())
-        check_values(
-            (lowest >= 0) & (highest <= 1),
-            f"{name} must lie in [0, 1], without NaN, for Bernoulli units: "
-            "scale it first (8-bit pixels by 1 / 255)",
-        )

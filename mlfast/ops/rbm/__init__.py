@@ -1,0 +1,1 @@
+"""Ops for restricted Boltzmann machines."""

@@ -1,0 +1,189 @@
+"""`gibbs`: block Gibbs sampling in a restricted Boltzmann machine."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlfast.kernels.gibbs_noise import COUNTERS_PER_DRAW, DRAW, NOISE_BITS
+from mlfast.kernels.philox import WORD, philox
+from mlfast.ops.backends import runs_kernel
+from mlfast.ops.checks import check_count, check_real, check_tensors, check_values
+from mlfast.ops.precision import full_precision
+from mlfast.ops.rbm.arguments import check_arguments
+from mlfast.ops.rbm.units import BERNOULLI, Units, check_units
+from mlfast.ops.registry import kernel_op, public_op
+
+
+def draw_seed(like: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Philox's key, on the device of `like`."""
+    if generator is None:
+        return torch.randint(WORD + 1, (2,), device=like.device)
+    return torch.randint(WORD + 1, (2,), generator=generator, device=generator.device).to(
+        like.device
+    )
+
+
+def sample(
+    units: Units, fields: Tensor, beta: Tensor | float, seed: Tensor, half_step: int
+) -> Tensor:
+    """Sample units with the random bits that `mlfast.kernels.gibbs_noise` assigns to them."""
+    chains, count = fields.shape
+    draws = (count + DRAW - 1) // DRAW
+    lane = torch.arange(draws * COUNTERS_PER_DRAW, device=fields.device).view(draws, -1)
+    chain = torch.arange(chains, device=fields.device)[:, None, None]
+    when = torch.full_like(chain, half_step)
+    words = philox((lane, chain, when & WORD, when >> 32), (seed[0], seed[1]))
+    pairs = [torch.stack(pair, dim=3) for pair in (words[:2], words[2:])]
+    return units.sample(fields, beta, torch.cat(pairs, dim=2).flatten(1) >> (32 - NOISE_BITS))
+
+
+def _reference(
+    start: Tensor,
+    weight: Tensor,
+    visible_bias: Tensor,
+    hidden_bias: Tensor,
+    clamp: Tensor | None,
+    beta: Tensor | None,
+    seed: Tensor,
+    steps: int,
+    kind: str,
+    n_states: int,
+) -> tuple[Tensor, Tensor]:
+    visible, units, factor = start, Units(kind, n_states), 1.0 if beta is None else beta[:, None]
+    with full_precision(weight):
+        for step in range(steps):
+            hidden = sample(
+                BERNOULLI, torch.addmm(hidden_bias, visible, weight), factor, seed, 2 * step
+            )
+            visible = sample(
+                units, torch.addmm(visible_bias, hidden, weight.T), factor, seed, 2 * step + 1
+            )
+            visible = visible if clamp is None else torch.where(clamp, start, visible)
+    return visible, hidden
+
+
+def _gibbs_cpu(*arguments: Any) -> tuple[Tensor, Tensor]:
+    from mlfast.kernels.cpu.rbm.gibbs import Settings, gibbs
+
+    *tensors, steps, kind, n_states = arguments
+    return gibbs(*tensors, settings=Settings(steps, kind, n_states))  # type: ignore[misc]
+
+
+def _gibbs_fake(visible: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return visible.new_empty(visible.shape), visible.new_empty(visible.shape[0], weight.shape[1])
+
+
+_gibbs = kernel_op(
+    "_gibbs",
+    "(Tensor visible, Tensor weight, Tensor visible_bias, Tensor hidden_bias, Tensor? clamp, "
+    "Tensor? beta, Tensor seed, SymInt steps, str units, SymInt n_states) -> (Tensor, Tensor)",
+    cpu=_gibbs_cpu,
+    fake=_gibbs_fake,
+)
+
+
+def _check_clamp(clamp: Tensor, visible: Tensor, units: Units) -> Tensor:
+    check_tensors(visible=visible, clamp=clamp)
+    if clamp.dtype != torch.bool or clamp.ndim == 0 or clamp.shape != visible.shape[-clamp.ndim :]:
+        raise ValueError(
+            f"clamp must be a boolean mask of shape {tuple(visible.shape)} "
+            f"or ({visible.shape[-1]},), got {clamp.dtype} of shape {tuple(clamp.shape)}"
+        )
+    if units.kind == "potts":
+        groups = units.groups(clamp)
+        check_values(
+            (groups == groups[..., :1]).all(),
+            "clamp must cover each Potts group wholly or not at all",
+        )
+    return clamp.expand(visible.shape).reshape(-1, visible.shape[-1])
+
+
+def _check_beta(beta: Tensor | float, visible: Tensor, like: Tensor, units: Units) -> Tensor:
+    beta = like.new_full((), beta) if isinstance(beta, (int, float)) else beta
+    check_tensors(visible=visible, beta=beta)
+    check_real("beta", beta)
+    if beta.ndim > 0 and beta.shape != visible.shape[:-1]:
+        raise ValueError(
+            f"beta must be a number or have shape {tuple(visible.shape[:-1])}, "
+            f"got {tuple(beta.shape)}"
+        )
+    is_allowed = beta > 0 if units.kind == "gaussian" else beta >= 0
+    check_values(
+        (is_allowed & beta.isfinite()).all(),
+        "beta must be finite and not negative, nor 0 for Gaussian units",
+    )
+    return beta.detach().to(like.dtype).expand(visible.shape[:-1]).reshape(-1)
+
+
+@public_op(
+    "(Tensor visible, Tensor weight, Tensor visible_bias, Tensor hidden_bias, int steps=1, *, "
+    'str units="bernoulli", int? n_states=None, Tensor? clamp=None, Tensor? beta=None, '
+    "Generator? generator=None) -> (Tensor, Tensor)"
+)
+def gibbs(
+    visible: Tensor,
+    weight: Tensor,
+    visible_bias: Tensor,
+    hidden_bias: Tensor,
+    steps: int = 1,
+    *,
+    units: str = "bernoulli",
+    n_states: int | None = None,
+    clamp: Tensor | None = None,
+    beta: Tensor | float | None = None,
+    generator: torch.Generator | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Run Gibbs chains in the RBM with binary hidden units and energy `-v·b - h·c - vᵀWh`.
+
+    A step samples the hidden units given the visible ones, then the reverse. The result depends on
+    the generator's state, and not on the number of threads. It carries no gradient.
+
+    Parameters
+    ----------
+    visible : Tensor of shape (..., n_visible)
+        Where each chain starts: values that the units can take or have as their means, of any
+        real or boolean dtype.
+    weight : Tensor of shape (n_visible, n_hidden)
+    visible_bias : Tensor of shape (n_visible,)
+    hidden_bias : Tensor of shape (n_hidden,)
+    steps : int
+    units : {"bernoulli", "gaussian", "potts"}
+        The visible units. Gaussian ones have variance 1, and `½‖v - b‖²` in place of `-v·b`. Potts
+        ones are one-hot in consecutive groups of `n_states`.
+    n_states : int, optional
+    clamp : bool Tensor of shape (..., n_visible) or (n_visible,), optional
+        The visible units that keep their starting values. A Potts group is clamped as a whole.
+    beta : float or Tensor of shape (...), optional
+        Each chain's inverse temperature, which multiplies the energy.
+    generator : torch.Generator, optional
+        By default the one that `torch.manual_seed` seeds.
+
+    Returns
+    -------
+    visible : Tensor of shape (..., n_visible)
+    hidden : Tensor of shape (..., n_hidden)
+        The last samples, in the dtype of `weight`.
+
+    Examples
+    --------
+    >>> v, h = gibbs(torch.zeros(5, 6), torch.randn(6, 4), torch.zeros(6), torch.zeros(4), steps=10)
+    >>> v.shape, h.shape
+    (torch.Size([5, 6]), torch.Size([5, 4]))
+    """
+    rows, w, b, c = (
+        t.detach() for t in check_arguments(visible, weight, visible_bias, hidden_bias)
+    )
+    steps, kind = check_count("steps", steps, 1), check_units(units, n_states, w.shape[0])
+    mask = None if clamp is None else _check_clamp(clamp, visible, kind)
+    betas = None if beta is None else _check_beta(beta, visible, w, kind)
+    kind.check_values("visible", rows)
+    # An infinite bias pins a unit, which is fine. Anything that makes a field NaN is not.
+    is_defined = w.sum().isfinite() & ~(b.amax().isnan() | c.amax().isnan())
+    check_values(is_defined, "weight must be finite, and the biases must not be NaN")
+
+    sampler = _gibbs if runs_kernel("gibbs", rows, w, b, c) else _reference
+    v, h = sampler(rows, w, b, c, mask, betas, draw_seed(w, generator), steps, *kind)
+    return v.view(visible.shape).to(weight.dtype), h.view(*visible.shape[:-1], w.shape[1]).to(
+        weight.dtype
+    )
