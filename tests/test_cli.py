@@ -24,6 +24,7 @@ def test_info():
 
 def test_demo_runs_every_kernel_and_saves_plots(tmp_path):
     demo = importlib.import_module("mlfast.cli.demo")
+    demo._warm_up()  # apart, so that the kernels seen below are those of the timed work
     shorter = {"_RBM_UPDATES": 30, "_MOST_EPOCHS": 5, "_warm_up": lambda: None}
     with mock.patch.multiple(demo, **shorter), launches() as names:
         result = invoke("demo", "--out", tmp_path / "plots")

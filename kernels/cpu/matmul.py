@@ -18,7 +18,7 @@ from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.copy import clear, copy_stack
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.replay import temporary
-from mlfast.kernels.cpu.simd import VectorType, broadcast, coerce, lanes, shuffle, sum_lanes
+from mlfast.kernels.cpu.simd import VectorType, broadcast, coerce, lanes, shuffle
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, strided, vectors
@@ -141,19 +141,3 @@ def pack_panels(
         _pack_panel, matrices, packed, is_reversed, tasks=len(packed), cost=4 * count * rows * width
     )
     return packed
-
-
-@jit
-def _flag_panel(panel: int, packed: View, is_finite: View) -> None:
-    values = panels(packed[panel])
-    poison = broadcast(0, values)
-    for index in range(len(values)):
-        poison += 0 * values[index]
-    is_finite[panel] = sum_lanes(poison) == 0
-
-
-def finite_panels(packed: Tensor) -> Tensor:
-    """For each panel from `pack_panels`, 1 if it has no NaN or Inf."""
-    is_finite = temporary(packed, len(packed), dtype=torch.int64)
-    launch(_flag_panel, packed.flatten(1), is_finite, tasks=len(packed), cost=packed[0].numel())
-    return is_finite

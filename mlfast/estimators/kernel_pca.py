@@ -120,11 +120,11 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
             for name in ("X_fit_", "_column_means", "eigenvalues_", "eigenvectors_")
         )
         weights, scores = vectors * torch.where(values > 0, values.rsqrt(), 0), []
-        for rows in table.dense().split(_LARGEST_DIRECT):
-            matrix = self._kernel_matrix(rows.double(), fitted).sub_(means)
+        for rows in (X if table.is_tensor else table.dense()).split(_LARGEST_DIRECT):
+            matrix = self._kernel_matrix(rows.double(), fitted) - means
             row_means = matrix.mean(1, keepdim=True)
             table.require_finite(row_means + rows.sum())
-            scores.append(matrix.sub_(row_means) @ weights)
+            scores.append((matrix - row_means) @ weights)
         return table.like(torch.cat(scores).to(table.dtype))
 
     @property

@@ -42,14 +42,12 @@ def _of_block(block: Tensor, dtype: torch.dtype) -> Moments:
 
 
 def _of_sparse(table: Table) -> Moments:
-    x = table.values.astype(np.float64)
-    mean = torch.from_numpy(np.asarray(x.mean(0)).ravel())
-    squares = torch.from_numpy((x.T @ x).toarray()).div_(table.n)
-    is_constant = torch.from_numpy((x.max(0) - x.min(0)).toarray().ravel() == 0)
-    covariance = squares.addr_(mean, mean, alpha=-1).masked_fill_(
-        is_constant | is_constant[:, None], 0
+    x, origin = table.shifted_sparse
+    offset = torch.from_numpy(np.asarray(x.mean(0)).ravel())
+    covariance = torch.from_numpy((x.T @ x).toarray()).div_(table.n).addr_(offset, offset, alpha=-1)
+    return Moments(
+        table.n, origin + offset, covariance, table.dtype, torch.finfo(torch.float64).eps
     )
-    return Moments(table.n, mean, covariance, table.dtype, torch.finfo(torch.float64).eps)
 
 
 def measure(table: Table) -> Moments:

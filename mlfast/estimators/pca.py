@@ -52,7 +52,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         are too large. "full" is an SVD in float64. "arpack" and "randomized" iterate where few
         enough components are wanted.
     tol : float
-        Iteration ends when each component v has ‖C v - λ v‖ ≤ tol λ₁. 0 stands for 1e-5 in float32
+        Iteration ends when each component v has ‖C v - λ v‖ ≤ tol λ. 0 stands for 1e-5 in float32
         and 1e-10 in float64.
     n_oversamples : int
         Extra vectors to iterate on.
@@ -104,7 +104,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self._validate_params()
         fitted = type(self)(**self.get_params())
         if isinstance(X, DataLoader):
-            fitted.partial_fit(X)._solve_moments()
+            if not hasattr(fitted.partial_fit(X), "n_samples_"):
+                raise ValueError("X must have at least one batch, got an empty DataLoader")
+            fitted._solve_moments()
         else:
             fitted._fit_table(X)
         return self._become(fitted)
@@ -337,19 +339,19 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     # Probabilistic PCA
 
     def _covariance(self) -> Tensor:
-        components = self._tensor("components_")
-        signal = (self._tensor("explained_variance_") - self.noise_variance_).clamp(min=0)
+        components = self._tensor("components_").double()
+        signal = (self._tensor("explained_variance_").double() - self.noise_variance_).clamp(min=0)
         matrix = components.T * signal @ components
         matrix.diagonal().add_(self.noise_variance_)
         return self._in_original_units(self._in_original_units(matrix, 1).T, 1)
 
     def get_covariance(self) -> Any:
         """Return the covariance of the data under the fitted model."""
-        return self._output(self._covariance())
+        return self._output(self._covariance().to(self._tensor("mean_")))
 
     def get_precision(self) -> Any:
         """Return the inverse of `get_covariance`."""
-        return self._output(self._covariance().inverse())
+        return self._output(self._covariance().inverse().to(self._tensor("mean_")))
 
     def score_samples(self, X: Any) -> Any:
         """Return each row's log-likelihood under the fitted model."""

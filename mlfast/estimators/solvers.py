@@ -35,11 +35,15 @@ def _scale(variances: Tensor, standardize: bool) -> Tensor | None:
 
 
 def _quantisation(
-    components: Tensor, mean: Tensor, scale: Tensor | None, dtype: torch.dtype
+    components: Tensor, mean: Tensor, variances: Tensor, scale: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """The variance that comes from storing values near `mean` in `dtype`."""
-    steps = torch.finfo(dtype).eps * (mean if scale is None else mean / scale)
-    return components.square() @ steps.square().to(components)
+    """The variance that each component gets from storing the data in `dtype`.
+
+    `variances` are the components', and give the columns' spreads where those matter.
+    """
+    squares = components.square()
+    sizes = (mean if scale is None else mean / scale).square().to(squares) + variances @ squares
+    return torch.finfo(dtype).eps ** 2 * (squares @ sizes)
 
 
 def from_moments(moments: Moments, k: int, standardize: bool) -> Solution:
@@ -50,7 +54,7 @@ def from_moments(moments: Moments, k: int, standardize: bool) -> Solution:
     # An entry's error is in proportion to the spreads of its two columns.
     spread = moments.eps * components.square() @ matrix.diagonal() + _EPS64 * variances[0]
     noise = 4 * math.sqrt(len(matrix)) * spread + _quantisation(
-        components, moments.mean, scale, moments.dtype
+        components, moments.mean, variances, scale, moments.dtype
     )
     unbiased = moments.rows / (moments.rows - 1)
     return Solution(
@@ -69,9 +73,7 @@ def by_svd(table: Table, standardize: bool) -> Solution:
     )
     variances = singular_values.square() / (table.n - 1)
     noise = (max(table.n, table.d) * _EPS64) ** 2 * variances[0]
-    column_variances = components.square().T @ variances
-    sizes = (mean.square() + column_variances * (1 if scale is None else scale.square())).sqrt()
-    noise = noise + _quantisation(components, sizes, scale, table.dtype)
+    noise = noise + _quantisation(components, mean, variances, scale, table.dtype)
     return Solution(
         components * leading_signs(components), variances, variances.sum(), mean, scale, noise
     )
@@ -87,8 +89,8 @@ def by_gram_matrix(table: Table, k: int, standardize: bool) -> Solution:
     components, variances, centre, total = through_gram_matrix(Observations(x, None, 1), k)
     table.require_finite(total)
     mean = mean if standardize else centre
-    noise = 4 * torch.finfo(x.dtype).eps * variances[0] + _quantisation(
-        components, mean, scale, x.dtype
+    noise = 4 * torch.finfo(variances.dtype).eps * variances[0] + _quantisation(
+        components, mean, variances, scale, x.dtype
     )
     return Solution(components, variances, total, mean, scale, noise)
 
@@ -96,10 +98,9 @@ def by_gram_matrix(table: Table, k: int, standardize: bool) -> Solution:
 def _column_moments(table: Table) -> tuple[Tensor, Tensor]:
     """Each column's mean and biased variance."""
     if table.is_sparse:
-        mean, variances = map(
-            torch.from_numpy, mean_variance_axis(table.values.astype(np.float64), 0)
-        )
-        return mean, torch.where(variances > (table.n * _EPS64 * mean).square(), variances, 0)
+        matrix, origin = table.shifted_sparse
+        offset, variances = map(torch.from_numpy, mean_variance_axis(matrix, 0))
+        return origin + offset, variances
     origin = next(table.blocks())[0].detach().double()
     sums = torch.zeros(2, table.d, dtype=torch.float64, device=table.device)
     for block in table.blocks():
@@ -126,25 +127,21 @@ def iteratively(
     def multiply(block: Tensor) -> Tensor:
         block = block * factors[:, None]
         if table.is_sparse:
-            scores = sparse_product(table.values, block) - mean @ block
-            product = sparse_product(table.values.T, scores) - mean.outer(scores.sum(0))
+            matrix, origin = table.shifted_sparse
+            scores = sparse_product(matrix, block) - (mean - origin) @ block
+            product = sparse_product(matrix.T, scores - scores.mean(0))
         else:
-            product, centre, right = (
-                torch.zeros_like(block),
-                mean.to(table.dtype),
-                block.to(table.dtype),
-            )
+            product = torch.zeros_like(block)
             for rows in table.blocks():
-                centred = rows.detach() - centre
-                product += centred.T @ (centred @ right)
-            product -= table.n * (mean - centre).outer((mean - centre) @ block)
+                centred = rows.detach() - mean
+                product += centred.T @ (centred @ block)
         return product * factors[:, None] / (table.n - 1)
 
-    tolerance = tolerance or _DEFAULT_TOLERANCE[torch.float64 if table.is_sparse else table.dtype]
+    tolerance = tolerance or _DEFAULT_TOLERANCE[table.dtype]
     start = torch.from_numpy(random.standard_normal((table.d, width))).to(table.device)
     variances, components = krylov.leading_pairs(multiply, start, k, tolerance)
     total = (column_variances * factors.square()).sum() * table.n / (table.n - 1)
-    noise = 4 * torch.finfo(table.dtype).eps * variances[0] + _quantisation(
-        components, mean, scale, table.dtype
+    noise = krylov.ROUNDING * variances[0] + _quantisation(
+        components, mean, variances, scale, table.dtype
     )
     return Solution(components, variances, total, mean, scale, noise)

@@ -1,5 +1,6 @@
 """Arrays, DataFrames, sparse matrices and tensors, as the estimators read and return them."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,6 +63,20 @@ class Table:
     def dense(self) -> Tensor:
         """All rows in `dtype`, copied if need be."""
         return as_tensor("X", self.values).to(self.dtype)
+
+    @functools.cached_property
+    def shifted_sparse(self) -> tuple[Any, Tensor]:
+        """A float64 CSR copy of a sparse table minus a point, and that point.
+
+        Only a column without zeros can have a mean far above its spread, which would cancel in
+        Σx² - n mean². Such columns are shifted, which adds no entry.
+        """
+        matrix = self.values.astype(np.float64).tocsr()
+        matrix.sum_duplicates()
+        is_full = np.bincount(matrix.indices, minlength=self.d) == self.n
+        origin = np.where(is_full, matrix[[0]].toarray()[0], 0)
+        matrix.data -= origin[matrix.indices]
+        return matrix, torch.from_numpy(origin)
 
     def require_finite(self, summary: Tensor) -> None:
         """Raise if `summary`, into which every value has gone, is not finite."""

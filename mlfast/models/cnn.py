@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from mlfast.nn import ConvReLU2d, LinearReLU
+from mlfast.nn import ConvReLU2d
 from mlfast.ops.checks import check_count
 
 
@@ -63,7 +63,7 @@ class CNN(nn.Module):
         widths = [filters[-1] * math.prod(size), *_widths("hidden", hidden)]
         self.head = nn.Sequential(nn.Flatten())
         for pair in itertools.pairwise(widths):
-            self.head.append(LinearReLU(*pair))
+            self.head.extend([nn.Linear(*pair), nn.ReLU()])
         self.head.append(nn.Linear(widths[-1], check_count("n_classes", n_classes, 1)))
 
     def forward(self, images: Tensor) -> Tensor:

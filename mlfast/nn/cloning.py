@@ -2,14 +2,18 @@
 
 import collections
 import contextlib
+import copy
 import functools
 import operator
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.modules.module import _WrappedHook
+from torch.nn.utils.parametrize import is_parametrized
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,25 +47,40 @@ def original_class(module: nn.Module) -> type:
     return module.original_class if isinstance(module, Mixin) else type(module)
 
 
+def keeps_its_class(module: nn.Module) -> bool:
+    """Whether `module` is of a kind that manages its own class, which nothing can be mixed into."""
+    return isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule)) or is_parametrized(
+        module
+    )
+
+
 def mix_in(mixin: type, module: nn.Module) -> None:
     """Give `module` the methods of `mixin`, in place of any mixed in before."""
     module.__class__ = _mixed_class(mixin, original_class(module))
 
 
+def _share(tensor: Tensor) -> Tensor:
+    return tensor
+
+
 class _Cloner:
     def __init__(self, model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
         self.convert = convert
-        self.copies: dict[int, Any] = {
-            id(m): object.__new__(original_class(m)) for m in model.modules()
-        }
+        self.copies: dict[int, Any] = {}
+        modules = []
         for module in model.modules():
-            vars(self.copies[id(module)]).update(
-                {
-                    name: self.copy(value)
-                    for name, value in vars(module).items()
-                    if name not in _NOT_COPIED
-                }
-            )
+            if isinstance(module, torch.jit.ScriptModule):  # whose state is not in Python
+                self.copies[id(module)] = module if convert is _share else copy.deepcopy(module)
+            else:
+                self.copies[id(module)] = object.__new__(original_class(module))
+                modules.append(module)
+        for module in modules:
+            attributes = {
+                name: self.copy(value)
+                for name, value in vars(module).items()
+                if name not in _NOT_COPIED
+            }
+            vars(self.copies[id(module)]).update(attributes)
 
     def copy(self, value: Any) -> Any:
         if id(value) not in self.copies:
@@ -107,7 +126,7 @@ class _Cloner:
         return functools.update_wrapper(rebound, function)
 
 
-def clone(model: Model, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Model:
+def clone(model: Model, convert: Callable[[Tensor], Tensor] = _share) -> Model:
     """Copy a model's modules and containers, passing each tensor through `convert`.
 
     Unlike `copy.deepcopy`, this shares other objects, so a hook still reports to its owner. The
@@ -115,4 +134,11 @@ def clone(model: Model, convert: Callable[[Tensor], Tensor] = lambda tensor: ten
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    for name, module in model.named_modules():
+        if "_orig_mod" in module._modules:
+            raise TypeError(
+                f"{name or 'model'} is compiled: call torch.compile after fuse or freeze"
+            )
+        if isinstance(module, LazyModuleMixin):
+            raise ValueError(f"{name or 'model'} is lazy: run the model once to give it its shapes")
     return _Cloner(model, convert).copies[id(model)]

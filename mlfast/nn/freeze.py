@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import is_parametrized
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
-from mlfast.nn.cloning import Mixin, Model, clone, mix_in
+from mlfast.nn.cloning import Mixin, Model, clone, keeps_its_class, mix_in, original_class
 from mlfast.nn.patterns import has_global_hooks
 from mlfast.nn.rewriting import CONSTANTS, STATEFUL, Rewrite, rewrite
 from mlfast.nn.snapshot import Snapshot
 from mlfast.ops.backends import is_transformed
 from mlfast.ops.precision import is_autocast
+from mlfast.ops.registry import needs_gradient
 
 _MOST_GRAPHS = 8  # for one module; a call with yet other arguments takes its `forward`
 
@@ -38,6 +38,11 @@ class Rewrites:
             return None
         if self.snapshot is None or not self.snapshot.is_current():
             self.snapshot, self.by_call = Snapshot(module), {}
+        # A graph has no record of custom backward passes or of `no_grad` blocks.
+        if needs_gradient(*(x for x in leaves if isinstance(x, Tensor))) and not all(
+            original_class(inner).__module__.startswith("torch.nn.") for inner in module.modules()
+        ):
+            return None
         by_call = self.by_call
         if kind not in by_call and len(by_call) < _MOST_GRAPHS:
             by_call[kind] = rewrite(module, leaves, structure)
@@ -54,7 +59,9 @@ def _call_kind(leaves: list[Any], structure: TreeSpec) -> tuple[Any, ...] | None
     if not all(isinstance(leaf, (Tensor, *CONSTANTS)) for leaf in leaves):
         return None
     return structure, *(
-        (x.dtype, x.ndim, x.is_contiguous()) if isinstance(x, Tensor) else (type(x), x)
+        (x.dtype, x.ndim, x.is_contiguous(), x.stride()[1:2] == (1,))
+        if isinstance(x, Tensor)
+        else (type(x), x)
         for x in leaves
     )
 
@@ -102,7 +109,7 @@ def freeze(model: Model) -> Model:
         frozen = clone(model, _private)
     frozen.eval()
     for module in frozen.modules():
-        if any(isinstance(inner, nn.Conv2d) for inner in module.modules()) and not is_parametrized(
+        if any(isinstance(inner, nn.Conv2d) for inner in module.modules()) and not keeps_its_class(
             module
         ):
             mix_in(Frozen, module)

@@ -9,11 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.utils.parametrize import is_parametrized
 
 from mlfast import ops
-from mlfast.nn.cloning import Mixin, Model, clone, mix_in
+from mlfast.nn.cloning import Mixin, Model, clone, keeps_its_class, mix_in
 from mlfast.nn.layers import conv_arguments
 from mlfast.nn.patterns import has_global_hooks, is_stock, pooling_of
 
@@ -62,8 +60,8 @@ class FusedSequential(Mixin):
 def fast_mixin(module: nn.Module) -> type[Mixin] | None:
     """What `fuse` mixes in to `module`."""
     kind = type(module)
-    if isinstance(module, LazyModuleMixin) or is_parametrized(module):
-        return None  # these change their own class later
+    if keeps_its_class(module):
+        return None
     if isinstance(module, nn.Conv2d) and kind._conv_forward is nn.Conv2d._conv_forward:  # type: ignore[attr-defined]
         return FastConv2d
     return FusedSequential if kind.forward is nn.Sequential.forward else None

@@ -20,7 +20,7 @@ def _fused_notes(model: Any) -> dict[str, str]:
             notes[path] = (
                 "conv alone: a custom forward calls it, and only freeze can see into that"
                 if isinstance(module, FastConv2d)
-                else "unchanged: it is lazy, parametrized or has its own convolution"
+                else "unchanged: it is parametrized, or has its own convolution"
             )
         if not isinstance(module, FusedSequential):
             continue

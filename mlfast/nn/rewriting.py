@@ -1,10 +1,13 @@
 """Turns one kind of call of a module into a folded graph, and checks it against the module."""
 
+import pickle
+import random
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
@@ -39,7 +42,9 @@ def _agree(ours: Any, theirs: Any) -> bool:
         return False
     if not ours.is_floating_point():
         return torch.equal(ours, theirs)
-    return bool((ours - theirs).double().norm() <= _AGREEMENT * theirs.double().norm())
+    is_finite = theirs.isfinite()
+    error, size = (x[is_finite].double().norm() for x in (ours - theirs, theirs))
+    return torch.equal(ours.isfinite(), is_finite) and bool(error <= _AGREEMENT * size)
 
 
 def _tensors(leaves: list[Any]) -> list[Tensor]:
@@ -54,6 +59,9 @@ class _Trial:
         with torch.no_grad(), OperationLog(_tensors(self.inputs)) as log:
             self.outputs, self.structure = tree_flatten(function(self.inputs))
         self.operations = log.operations
+        self.has_unsafe_write = log.has_unsafe_write or any(
+            x not in log.derived for x in _tensors(self.outputs)
+        )
 
     def agrees_with(self, other: "_Trial") -> bool:
         ours, theirs = self.outputs + self.inputs, other.outputs + other.inputs
@@ -69,6 +77,10 @@ def _throwaway(module: nn.Module) -> nn.Module:
     return copy
 
 
+def _random_state() -> bytes:
+    return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
+
+
 def _attempt(module: nn.Module, leaves: list[Any], structure: TreeSpec) -> Rewrite:
     traced, witness = _throwaway(module), _throwaway(module)
 
@@ -76,12 +88,14 @@ def _attempt(module: nn.Module, leaves: list[Any], structure: TreeSpec) -> Rewri
         args, kwargs = tree_unflatten(inputs, structure)
         return witness.forward(*args, **kwargs)
 
-    before, random_state = Snapshot(witness), torch.get_rng_state()
+    before, random_state = Snapshot(witness), _random_state()
     expected = _Trial(original, leaves)
     if not before.is_current():
         return Rewrite(refusal=STATEFUL)
-    if not torch.equal(random_state, torch.get_rng_state()):
+    if _random_state() != random_state:
         return Rewrite(refusal="its forward is random")
+    if expected.has_unsafe_write:
+        return Rewrite(refusal="its forward writes to a view or a constant, or returns a constant")
     with _tracing:
         graph = trace(traced, leaves, structure)
     # Equal results could be luck: a clamp that the trace has lost need not act on this input.
@@ -99,6 +113,8 @@ def rewrite(module: nn.Module, leaves: list[Any], structure: TreeSpec) -> Rewrit
     """Rewrite `module` for calls like this one, whose `(args, kwargs)` come flattened."""
     if any(is_watched(inner) for inner in module.modules() if inner is not module):
         return Rewrite(refusal="a submodule has hooks")
+    if any(parameter.requires_grad for parameter in module.parameters()):
+        return Rewrite(refusal="its parameters need gradients")
     try:
         with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
             return _attempt(module, leaves, structure)

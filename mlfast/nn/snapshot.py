@@ -25,7 +25,10 @@ class Snapshot:
         return [item for c in filled for item in (c.values() if isinstance(c, dict) else c)]
 
     def _current_versions(self) -> list[Any]:
-        return [(tensor._version, tensor.dtype, tensor.device) for tensor in self._tensors]
+        return [
+            (tensor._version, tensor.dtype, tensor.device, tensor.requires_grad)
+            for tensor in self._tensors
+        ]
 
     def is_current(self) -> bool:
         """Whether nothing has changed since."""

@@ -2,8 +2,10 @@
 
 import operator
 import threading
+import weakref
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import TreeSpec, tree_leaves, tree_unflatten
@@ -65,9 +67,9 @@ class _Call(nn.Module):
         filled = [tensors[next(indices)] if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         args, kwargs = tree_unflatten(filled, structure)
         # A container's own hooks have fired already. A stock layer must be seen as a call.
-        return (self.module if type(self.module) is nn.Conv2d else self.module.forward)(
-            *args, **kwargs
-        )
+        return (
+            self.module if type(self.module) in (nn.Conv2d, ConvReLU2d) else self.module.forward
+        )(*args, **kwargs)
 
 
 def trace(module: nn.Module, leaves: list[Any], structure: TreeSpec) -> fx.GraphModule:
@@ -76,23 +78,39 @@ def trace(module: nn.Module, leaves: list[Any], structure: TreeSpec) -> fx.Graph
     return fx.GraphModule(call, _Tracer().trace(call))
 
 
+def _dense_tensors(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.layout == torch.strided]
+
+
 class OperationLog(TorchFunctionMode):
-    """Lists the operations that make tensors out of `inputs`, directly or not."""
+    """Lists the operations that make tensors out of `inputs`, directly or not.
+
+    It also notices writes that a graph would not repeat faithfully: to a tensor that has an alias,
+    which another layout may turn into a copy, or to a constant, which a graph makes only once.
+    """
 
     def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()
         self.derived = WeakTensorKeyDictionary()
         self.derived.update((tensor, True) for tensor in inputs)
-        self.operations: list[Any] = []
+        self.aliased: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.operations: list[str] = []
+        self.has_unsafe_write = False
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        given = {x: x._version for x in _dense_tensors((args, kwargs))}
         result = function(*args, **(kwargs or {}))
-        made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
-        if made and any(
-            isinstance(x, Tensor) and x in self.derived for x in tree_leaves((args, kwargs))
-        ):
-            self.derived.update((tensor, True) for tensor in made)
-            self.operations.append(getattr(function, "__name__", ""))
+        if not any(tensor in self.derived for tensor in given):
+            return result
+        made = _dense_tensors(result)
+        for tensor, version in given.items():
+            storage = tensor.untyped_storage()
+            if tensor._version != version:
+                self.has_unsafe_write |= storage in self.aliased or tensor not in self.derived
+            elif any(new.untyped_storage() is storage for new in made):
+                self.aliased.add(storage)
+        self.derived.update((tensor, True) for tensor in made)
+        self.operations += [getattr(function, "__name__", "")] * bool(made)
         return result

@@ -33,7 +33,9 @@ class Observations(NamedTuple):
         """What turns each problem's scatter matrix into its covariance."""
         if self.shares is None:
             return self.x.new_full((), self.x.shape[-2] - self.correction).expand(self.x.shape[:-2])
-        return 1 - self.correction * self.shares.square().sum(-1)
+        # 1 - Σ s², as twice the sum over pairs, which does not cancel if one share is nearly 1.
+        unshared = 2 * (self.shares[..., 1:] * self.shares[..., :-1].cumsum(-1)).sum(-1)
+        return (1 - self.correction) + self.correction * unshared
 
     def centred(self) -> tuple[Tensor, Tensor]:
         """Return the mean minus the origin, and the rows minus the mean."""

@@ -12,7 +12,8 @@ from mlfast.ops.checks import check_floating, check_tensors, is_readable
 from mlfast.ops.precision import full_precision, is_autocast, working_dtype
 from mlfast.ops.registry import kernel_op, needs_gradient, public_op
 
-_REPEATED_IN_EPS = 8  # eigenvalues this close, relative to their size, are the same one
+_REPEATED_IN_EPS = 8  # eigenvalues this close, relative to the largest, are the same one
+_TOO_CLOSE_IN_EPS = 1000  # for a second derivative, whose error is eps / gap
 
 
 def leading_signs(rows: Tensor) -> Tensor:
@@ -43,18 +44,36 @@ def _solve_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(is_finite[..., 0], values, math.nan), vectors * signs.mT
 
 
-def _divide_by_gaps(numerators: Tensor, values: Tensor) -> Tensor:
-    """numerators[i, j] / (values[j] - values[i]), and 0 within a repeated eigenvalue.
-
-    Vectors of a repeated eigenvalue can turn freely among themselves. A function that has a
-    gradient there does not change when they do, so those terms are 0, and not torch's 0 / 0.
-    """
+def _gaps(values: Tensor, ties_in_eps: int) -> tuple[Tensor, Tensor]:
+    """values[j] - values[i], and whether that is within rounding of 0."""
     gaps = values[..., None, :] - values[..., :, None]
-    is_repeated = (
-        gaps.abs() <= _REPEATED_IN_EPS * torch.finfo(values.dtype).eps * values[..., None].abs()
-    )
-    is_repeated = is_repeated | is_repeated.mT
-    return torch.where(is_repeated, 0, numerators) / torch.where(is_repeated, 1, gaps)
+    rounding = ties_in_eps * torch.finfo(values.dtype).eps * values.abs().amax(-1)
+    return gaps, gaps.abs() <= rounding[..., None, None]
+
+
+def _divide(numerators: Tensor, gaps: Tensor, is_left_out: Tensor) -> Tensor:
+    return torch.where(is_left_out, 0, numerators) / torch.where(is_left_out, 1, gaps)
+
+
+def without_second_derivative_at_ties(gradient: Tensor, values: Tensor) -> Tensor:
+    """`gradient`, but with a NaN derivative where eigenvalues are too close for a right one."""
+    is_tied = _gaps(values, _TOO_CLOSE_IN_EPS)[1].sum((-2, -1)) > values.shape[-1]
+    zero = (values - values.detach()).sum(-1).abs()
+    return (
+        gradient + torch.where(is_tied, (zero + ~is_tied).sqrt(), 0)[..., None, None]
+    )  # √ has no slope at 0
+
+
+def differentiable(plain: Any, with_jvp: Any) -> Any:
+    """Choose between two autograd functions: torch.compile cannot trace one that has `jvp`."""
+    if torch.compiler.is_compiling():
+        return plain
+    transforms = [level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()]
+    if "Jvp" in [name for name in transforms if name in ("Grad", "Jvp")][1:]:  # torch would give 0
+        raise NotImplementedError(
+            "a forward-mode derivative of eigh cannot be differentiated: use jacfwd(jacrev(f))"
+        )
+    return with_jvp
 
 
 def _setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
@@ -63,15 +82,26 @@ def _setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None
 
 
 def _backward(ctx: Any, d_values: Tensor | None, d_vectors: Tensor | None) -> Tensor | None:
+    if d_values is None and d_vectors is None:
+        return None
     values, vectors = ctx.saved_tensors
     with full_precision(values):
         if d_vectors is None:
-            return None if d_values is None else vectors * d_values[..., None, :] @ vectors.mT
-        turn = vectors.mT @ d_vectors
-        inner = _divide_by_gaps((turn - turn.mT) / 2, values)
-        if d_values is not None:
-            inner = inner + torch.diag_embed(d_values)
-        return vectors @ inner @ vectors.mT
+            gradient = vectors * d_values[..., None, :] @ vectors.mT  # type: ignore[index]
+        else:
+            turn = vectors.mT @ d_vectors
+            skew, (gaps, is_tied) = (turn - turn.mT) / 2, _gaps(values, _REPEATED_IN_EPS)
+            # Vectors of a repeated eigenvalue can turn freely among themselves. A function that has
+            # a gradient there does not change when they do: those terms are 0, not torch's 0 / 0.
+            noise = (
+                _REPEATED_IN_EPS * torch.finfo(turn.dtype).eps * turn.abs().sum(-2, keepdim=True)
+            )
+            inner = _divide(skew, gaps, is_tied & (skew.abs() <= noise + noise.mT))
+            inner = inner if d_values is None else inner + torch.diag_embed(d_values)
+            gradient = vectors @ inner @ vectors.mT
+    return (
+        without_second_derivative_at_ties(gradient, values) if torch.is_grad_enabled() else gradient
+    )
 
 
 class _Reference(torch.autograd.Function):
@@ -84,8 +114,6 @@ class _Reference(torch.autograd.Function):
 
 
 class _ReferenceWithJvp(_Reference):
-    """A class apart, because torch.compile cannot trace a function that has `jvp`."""
-
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
         _setup_context(ctx, inputs, output)
@@ -96,7 +124,9 @@ class _ReferenceWithJvp(_Reference):
         values, vectors = ctx.saved_tensors
         with full_precision(values):
             change = vectors.mT @ tangents[0] @ vectors
-            return change.diagonal(0, -2, -1).clone(), vectors @ _divide_by_gaps(change, values)
+            return change.diagonal(0, -2, -1).clone(), vectors @ _divide(
+                change, *_gaps(values, _REPEATED_IN_EPS)
+            )
 
 
 def _solve_cpu(a: Tensor, wants_vectors: bool) -> tuple[Tensor, Tensor]:
@@ -196,9 +226,7 @@ def eigh(A: Tensor, UPLO: str = "L") -> tuple[Tensor, Tensor]:
     elif a.numel() == 0 or a.is_complex():
         values, vectors = torch.linalg.eigh(a)
     else:
-        values, vectors = (
-            _Reference if torch.compiler.is_compiling() else _ReferenceWithJvp
-        ).apply(a)
+        values, vectors = (differentiable(_Reference, _ReferenceWithJvp)).apply(a)
     return torch.return_types.linalg_eigh((_as_result(values, A), _as_result(vectors, A)))  # type: ignore[attr-defined]
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mlfast.ops.checks import check_floating
-from mlfast.ops.eigh import check_square, eigh
+from mlfast.ops.eigh import check_square, differentiable, eigh, without_second_derivative_at_ties
 from mlfast.ops.precision import full_precision, working_dtype
 from mlfast.ops.registry import public_op
 
@@ -64,17 +64,16 @@ _FUNCTIONS = {
 
 def _derivative(ctx: Any, change: Tensor) -> Tensor:
     matrix, values, vectors = ctx.saved_tensors
-    if torch.is_grad_enabled() and matrix.requires_grad:
-        # For a second derivative. At a repeated eigenvalue torch's is NaN, and ours is wrong.
-        is_finite = values.isfinite().all(-1)[..., None, None]
-        values, vectors = torch.linalg.eigh(torch.where(is_finite, matrix, 0))
-        vectors = torch.where(is_finite, vectors, torch.nan)
+    is_differentiated = torch.is_grad_enabled() and matrix.requires_grad
+    if is_differentiated:  # the saved eigenpairs are constants to autograd
+        values, vectors = eigh(matrix)
     rows, columns = values[..., :, None], values[..., None, :]
     slopes = _FUNCTIONS[ctx.name].slopes(
         rows.minimum(columns), rows.maximum(columns), ctx.parameter
     )
     with full_precision(change):
-        return vectors @ (vectors.mT @ change @ vectors * slopes) @ vectors.mT
+        result = vectors @ (vectors.mT @ change @ vectors * slopes) @ vectors.mT
+    return without_second_derivative_at_ties(result, values) if is_differentiated else result
 
 
 class _MatrixFunction(torch.autograd.Function):
@@ -98,8 +97,6 @@ class _MatrixFunction(torch.autograd.Function):
 
 
 class _MatrixFunctionWithJvp(_MatrixFunction):
-    """A class apart, because torch.compile cannot trace a function that has `jvp`."""
-
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         _MatrixFunction.setup_context(ctx, inputs, output)
@@ -117,7 +114,7 @@ def _apply(name: str, A: Tensor, parameter: float = 0.0) -> Tensor:
     matrix = (matrix + matrix.mT) / 2
     if matrix.numel() == 0:
         return matrix.to(A.dtype)
-    function = _MatrixFunction if torch.compiler.is_compiling() else _MatrixFunctionWithJvp
+    function = differentiable(_MatrixFunction, _MatrixFunctionWithJvp)
     return function.apply(matrix, *eigh(matrix.detach()), name, parameter).to(A.dtype)
 
 

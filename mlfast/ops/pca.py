@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from mlfast.ops.backends import runs_kernel
-from mlfast.ops.checks import check_count
+from mlfast.ops.checks import check_count, is_readable
 from mlfast.ops.covariance import Observations, check_observations, moments
 from mlfast.ops.eigh import eigh, leading_signs
 from mlfast.ops.precision import full_precision, result_dtype, working_dtype
 from mlfast.ops.registry import kernel_op, needs_gradient, public_op
 
+_FLOAT32_RANGE = 1e-3  # a variance this far below the first keeps about four digits
 _COLUMN_BLOCK = 256  # centred at a time, in place of a copy of the whole
 
 
@@ -83,8 +84,22 @@ def _gram_without_a_copy(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def through_gram_matrix(data: Observations, k: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`pca`, and the total variance, from the n x n inner products of the rows."""
-    data = data._replace(x=data.x.to(working_dtype(data.x)))
+    """`pca`, and the total variance, from the n x n inner products of the rows.
+
+    Each of those mixes all columns, so a large one drowns the small. If float32 has left too few
+    digits for the k-th variance, or that cannot be known, the results are float64.
+    """
+    x, shares, correction = data
+    if working_dtype(x) == torch.float32 and is_readable(x.detach()):
+        results = _solve_gram_matrix(data._replace(x=x.float()), k)
+        if not (results[1][..., -1] < _FLOAT32_RANGE * results[1][..., 0]).any():
+            return results
+    return _solve_gram_matrix(
+        Observations(x.double(), None if shares is None else shares.double(), correction), k
+    )
+
+
+def _solve_gram_matrix(data: Observations, k: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     x, shares, _ = data
     is_plain = shares is None and not needs_gradient(x)
     with full_precision(x):

@@ -57,10 +57,10 @@ class EarlyStopping:
         sign = 1 if self._mode == "min" else -1
         return [math.inf if math.isnan(value) else sign * value for value in history[self.monitor]]
 
-    def best_epoch(self, history: History) -> int:
-        """The index of the first epoch with the best value."""
+    def best_epoch(self, history: History) -> int | None:
+        """The index of the first epoch with the best value, if any has a finite one."""
         scores = self._scores(history)
-        return scores.index(min(scores))
+        return scores.index(min(scores)) if min(scores) < math.inf else None
 
     def should_stop(self, history: History) -> bool:
         """Whether the last `patience` epochs brought no improvement."""

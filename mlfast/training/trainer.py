@@ -1,6 +1,5 @@
 """`Trainer`: supervised training of any module."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,8 @@ from mlfast.training.loop import Loop, average, evaluating
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
+_IGNORED_LABEL = -100  # by default, in torch's losses
+
 
 def _mean_squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     if outputs.squeeze().shape != targets.squeeze().shape:  # torch would broadcast them
@@ -25,12 +26,21 @@ def _mean_squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     return F.mse_loss(outputs, targets.reshape(outputs.shape).to(outputs.dtype))
 
 
+def _adam(parameters: list[Tensor], lr: float) -> torch.optim.Adam:
+    # The fused kernel walks a parameter's memory without regard to gaps in it.
+    is_dense = all(
+        p.is_floating_point() and p.stride() == torch.empty_like(p, device="meta").stride()
+        for p in parameters
+    )
+    return torch.optim.Adam(parameters, lr, fused=is_dense)
+
+
 _LOSSES: dict[str, Loss] = {
     "cross_entropy": classification.cross_entropy,
     "mse": _mean_squared_error,
 }
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "adam": functools.partial(torch.optim.Adam, fused=True),
+    "adam": _adam,
     "sgd": torch.optim.SGD,
 }
 
@@ -149,7 +159,9 @@ class Trainer:
         metrics = {"loss": self._loss(outputs, y)}
         if self._classifies and classification.are_labels(y):
             labels = classification.predicted_labels(outputs.detach())
-            metrics["accuracy"] = (labels == y.reshape(labels.shape).long()).float().mean()
+            truth = y.reshape(labels.shape).long()
+            counted = (truth != getattr(self._loss, "ignore_index", _IGNORED_LABEL)).sum()
+            metrics["accuracy"] = (labels == truth).sum() / counted.clamp(min=1)
         return metrics
 
     def _check_labels(self, batches: Batches | None) -> None:

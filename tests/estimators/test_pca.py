@@ -263,6 +263,7 @@ def spoiled(value):
 @pytest.mark.parametrize(
     ("method", "X", "message"),
     [
+        ("fit", DataLoader([]), "empty DataLoader"),
         ("fit", table(5, 2), "n_components=3 must be between"),
         ("fit", spoiled(np.nan), "NaN or inf in row 17"),
         ("fit", spoiled(np.inf)[15:20], "NaN or inf in row 2"),
@@ -277,3 +278,32 @@ def test_error_changes_nothing(method, X, message):
     with pytest.raises(ValueError, match=message):
         getattr(pca, method)(X)
     assert_same_fit(pca, exact(table(), n_components=3))
+
+
+@pytest.mark.parametrize(
+    ("shape", "solver"), [((300, 1000), "auto"), ((1000, 300), "arpack")], ids=str
+)
+def test_one_huge_column_does_not_drown_the_rest(shape, solver):
+    X = table(*shape).astype(np.float32)
+    X[:, 0] *= 1e4
+    ours, theirs = (
+        PCA(4, svd_solver=solver, whiten=True).fit(X),
+        exact(X.astype(float), n_components=4),
+    )
+    np.testing.assert_allclose(ours.explained_variance_, theirs.explained_variance_, rtol=1e-4)
+    np.testing.assert_allclose(ours.transform(X).var(0, ddof=1), 1, rtol=1e-3)
+
+
+@pytest.mark.parametrize("classes", [128, 200, 256])
+def test_balanced_one_hot_columns(classes):
+    X = np.tile(np.eye(classes), (2, 1))
+    np.testing.assert_allclose(PCA(1).fit_transform(X).var(0, ddof=1), 2 / (len(X) - 1))
+
+
+@pytest.mark.parametrize("solver", ["auto", "arpack"])
+def test_sparse_with_duplicate_entries_and_a_timestamp(solver):
+    X = counts()
+    X[:, 9] += 1.7e9
+    half = scipy.sparse.csr_array(X / 2)
+    doubled = scipy.sparse.csr_array((half.data.repeat(2), half.indices.repeat(2), 2 * half.indptr))
+    assert_same_fit(PCA(3, svd_solver=solver).fit(doubled), exact(X, n_components=3))

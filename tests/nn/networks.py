@@ -1,5 +1,7 @@
 """Models for `fuse` and `freeze`: real architectures, and forwards that mislead a tracer."""
 
+import random
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -133,6 +135,19 @@ class Tricky(nn.Module):
     def _functional(self, x):
         y = F.avg_pool2d(torch.relu(self.norm(self.a(x)) + x), kernel_size=2)
         return F.max_pool2d(self.b(y).relu_(), 2).view(x.size(0), -1)
+
+    def _writes_through_a_view(self, x):
+        y = self.a(x)
+        y.view(y.size(0), -1).clamp_(max=6)
+        return y
+
+    def _accumulates_into_a_constant(self, x):
+        total = torch.zeros(8)
+        total += (self.a(x) - 6).relu().mean((0, 2, 3))  # 0 for the first input
+        return total
+
+    def _python_random(self, x):
+        return self.a(x) * (random.random() < 0.9)
 
     def _overlapping_pool(self, x):
         return F.max_pool2d(self.relu(self.a(x)), 2, stride=1)

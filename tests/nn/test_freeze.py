@@ -91,3 +91,16 @@ def test_first_calls_from_several_threads_in_inference_mode():
         results = list(pool.map(torch.inference_mode()(lambda m: m(x)), [frozen, model] * 8))
     assert_near(results, [model(x)] * 16)
     assert_identical(results[-2], frozen(x))
+
+
+def test_python_randomness_keeps_the_forward():
+    frozen = freeze(Tricky("python_random"))
+    frozen(torch.randn(1, 8, 8, 8))
+    assert fusion_report(frozen)[""].endswith("is random")
+
+
+def test_output_layout_follows_each_input():
+    model, x = nn.Conv2d(8, 8, 3), torch.randn(2, 8, 12, 12)
+    frozen = freeze(model)
+    for batch in (x.to(memory_format=torch.channels_last), x[:, :, 1:], x):
+        assert frozen(batch).stride() == model(batch).stride()

@@ -35,14 +35,14 @@ def test_report_says_what_and_why_not():
         "3": "conv + ReLU",
         "6": "conv alone: BatchNorm2d follows it",
         "8.conv": "conv alone: a custom forward calls it",
-        "9": "unchanged: it is lazy",
+        "9": "unchanged: it is parametrized",
         "10": "linear + ReLU",
     }
 
 
-def test_lazy_parametrized_and_one_dimensional_layers():
+def test_parametrized_and_one_dimensional_layers():
     model = nn.Sequential(
-        nn.LazyConv2d(4, 3), nn.ReLU(), weight_norm(nn.Conv2d(4, 4, 3)), nn.ReLU(),
+        nn.Conv2d(3, 4, 3), nn.ReLU(), weight_norm(nn.Conv2d(4, 4, 3)), nn.ReLU(),
         nn.Flatten(2), nn.Conv1d(4, 4, 3), nn.ReLU(), nn.MaxPool1d(2),
     )  # fmt: skip
     x = torch.randn(2, 3, 9, 9)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import random
 
 import onnxruntime
 import pytest
@@ -58,6 +59,7 @@ def test_forwards_that_mislead_a_tracer(rewrite, case):
         outputs = []
         for network in (rewritten, model):
             torch.manual_seed(int(x.numel() + x.sum()))
+            random.seed(1)
             outputs.append(network(x))
         assert_near(*outputs)
         assert outputs[0].is_contiguous() == outputs[1].is_contiguous()
@@ -175,3 +177,34 @@ def test_onnx_export(rewrite):
 def test_only_modules_are_taken(rewrite):
     with pytest.raises(TypeError, match=r"model must be an nn\.Module, got function"):
         rewrite(lambda x: x)
+
+
+@both
+def test_compiled_and_lazy_models_are_refused(rewrite):
+    with pytest.raises(TypeError, match=r"call torch\.compile after"):
+        rewrite(torch.compile(tricky()))
+    with pytest.raises(ValueError, match="0 is lazy: run the model once"):
+        rewrite(nn.Sequential(nn.LazyConv2d(4, 3)))
+
+
+@both
+@pytest.mark.parametrize("convert", [torch.jit.script, torch.fx.symbolic_trace])
+def test_scripted_and_traced_submodules(rewrite, convert):
+    block = convert(nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8)))
+    model, x = nn.Sequential(block, nn.Conv2d(8, 8, 3)), images()
+    rewritten = copy.deepcopy(rewrite(model)).eval()
+    assert block.training
+    assert_near(rewritten(x), model.eval()(x))
+
+
+@both
+def test_input_gradient_respects_no_grad(rewrite):
+    class Normalized(nn.Conv2d):
+        def forward(self, x):
+            y = super().forward(x)
+            with torch.no_grad():
+                size = y.abs().mean()
+            return y / size
+
+    model, x = Normalized(8, 8, 3), images().requires_grad_()
+    assert_near(*(torch.autograd.grad(m(x).square().sum(), x) for m in (rewrite(model), model)))

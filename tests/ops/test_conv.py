@@ -72,8 +72,11 @@ def test_non_finite_weight_spoils_only_its_filter(value, backend):
 
 
 @pytest.mark.parametrize("no_data", [-9999, 1e9, -3.4e38])
-def test_no_data_pixel_does_not_leak(no_data, backend):
+@pytest.mark.parametrize("other_unit", [1, 1e7])
+def test_no_data_pixel_does_not_leak(no_data, other_unit, backend):
     images, weight = layer()
+    images[:, 0] *= other_unit
+    weight[:, 0] /= other_unit
     images[0, 3, 6, 7] = no_data
     elsewhere = torch.ones(2, 1, 14, 18, dtype=torch.bool)
     elsewhere[0, :, 5:8, 6:9] = False
@@ -171,3 +174,8 @@ def test_bad_arguments(arguments, error, message):
     images, weight = layer()
     with pytest.raises(error, match=message):
         ops.conv2d_relu(**{"input": images, "weight": weight} | arguments)
+
+
+def test_thousands_of_channels_keep_their_digits(backend):
+    images, weight = torch.randn(1, 4096, 8, 8), torch.randn(16, 4096, 3, 3)
+    assert_near(ops.conv2d(images, weight), F.conv2d(images.double(), weight.double()))

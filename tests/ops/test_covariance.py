@@ -90,3 +90,8 @@ def test_gradient_of_the_weights():
 def test_bad_arguments(x, options, message):
     with pytest.raises(ValueError, match=message):
         ops.covariance(x, **options)
+
+
+def test_one_weight_far_above_the_rest(backend):
+    x, weights = torch.randn(50, 3), torch.full((50,), 1e-7).index_fill(0, torch.tensor(9), 1)
+    assert_near(ops.covariance(x, weights=weights), x.double().T.cov(aweights=weights.double()))

@@ -136,3 +136,29 @@ def test_leading_pairs_of_hard_spectra(spectrum, dtype):
     assert (values - torch.linalg.eigvalsh(a).flip(1)[:, :7]).norm() <= bound
     assert (rows.double() @ a - values[..., None] * rows).norm() <= bound
     assert_near(rows @ rows.mT, torch.eye(7).expand(2, 7, 7))
+
+
+def test_gradient_of_a_null_space(dtype, backend):
+    matrix = with_spectrum(torch.tensor([0.0, 0, 0, 1, 2, 3]).double()).to(dtype).requires_grad_()
+    null, rest = ops.eigh(matrix).eigenvectors.split(3, 1)
+    losses = (null @ null.T, -rest @ rest.T)
+    weights = torch.randn(6, 6, dtype=dtype)
+    assert_near(*(torch.autograd.grad(x, matrix, weights, retain_graph=True) for x in losses), 30)
+
+
+@pytest.mark.parametrize("op", [ops.eigvalsh, ops.expm])
+def test_second_derivatives_are_right_or_loud(op):
+    tied, apart = with_spectrum(torch.tensor([[1.0, 1, 2], [1, 1.5, 2]]).double())
+    direction, zero = with_spectrum(torch.randn(3).double()), torch.zeros((), dtype=torch.float64)
+
+    def along(matrix):
+        return lambda step: op(matrix + step * direction).square().sum()
+
+    assert torch.autograd.functional.hessian(along(tied), zero).isnan()
+    assert_near(
+        torch.func.hessian(along(apart))(zero),
+        torch.autograd.functional.hessian(along(apart), zero),
+        30,
+    )
+    with pytest.raises(NotImplementedError, match="jacrev"):
+        torch.func.jacfwd(torch.func.jacfwd(along(apart)))(zero)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from mlfast import EarlyStopping
+from mlfast import EarlyStopping, History
 from mlfast.training.loop import Loop
 
 
@@ -48,3 +48,7 @@ def test_bad_settings():
         EarlyStopping(0)
     with pytest.raises(ValueError, match=r"monitor must be one of .*val_loss, got 'val_accuracy'"):
         run_with_losses([1], EarlyStopping(monitor="val_accuracy"))
+
+
+def test_no_epoch_is_best_if_all_are_nan():
+    assert EarlyStopping().best_epoch(History(val_loss=[math.nan] * 2)) is None

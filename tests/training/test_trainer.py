@@ -136,3 +136,16 @@ def test_bad_data_is_refused_before_any_weight_changes(spoil, message):
     with pytest.raises(ValueError, match=message):
         quiet(model).fit(spoil(*blobs()))
     assert_identical(model.state_dict(), before)
+
+
+def test_ignored_labels_do_not_count_against_accuracy():
+    (x, y), model = blobs(32), nn.Linear(4, 3)
+    y = model(x).argmax(1).where(y > 0, -100)
+    assert quiet(model, loss=nn.CrossEntropyLoss()).evaluate((x, y))["accuracy"] == 1
+
+
+def test_parameter_that_is_a_slice_of_something_larger():
+    model, whole = nn.Linear(4, 3), torch.zeros(3, 8)
+    model.weight = nn.Parameter(whole[:, :4])
+    assert quiet(model).fit(blobs())["accuracy"][-1] > 0.95
+    assert not whole[:, 4:].any()

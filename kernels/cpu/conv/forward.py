@@ -34,6 +34,7 @@ _BLOCK_TILES = 12
 _FILTERS_PER_BLOCK_TILE = 8
 # With few tiles and many filters it is the filters that are worth splitting among threads.
 _MOST_TILES_IN_ONE_BLOCK = 256
+_CHANNELS_AT_ONCE = 256  # their weights stay in L1, and a longer float32 sum would lose digits
 
 
 class Filters(NamedTuple):
@@ -41,7 +42,7 @@ class Filters(NamedTuple):
 
     taps: View  # (panels, taps, a window's channels, panel width)
     transformed: View  # (panels, 6, 6, channels, panel width); no panels if that is yet to do
-    is_finite: View  # (panels,), for Winograd only
+    importance: View  # from `channel_importance`, for Winograd only
 
 
 class Layer(NamedTuple):
@@ -141,7 +142,7 @@ def _transform_inputs(
     for index in range(first, end):
         strip = locate(layer.grid, index)
         _read_inputs(layer, strip, work)
-        hazards.measure_pixels(used_part(work.window), tiles.peaks)
+        hazards.measure_pixels(used_part(work.window), layer.filters.importance, tiles.peaks)
         for left in range(0, strip.columns, layer.grid.tile):
             peaks, columns = tiles.peaks[:, left:], strip.columns - left
             tiles.verdicts[count] = hazards.inspect_tile(
@@ -159,7 +160,9 @@ def _multiply_tiles(kernel: Constant, filters: View, count: int, tiles: _Tiles, 
     for i in range(SPAN):
         for j in range(SPAN):
             out = panels(tiles.products)[: tileable(count), i, j, 0]
-            multiply(tiles.inputs[i, j], panels(filters)[i, j, :, 0], out, False)
+            for first in range(0, filters.shape[2], _CHANNELS_AT_ONCE):
+                weights = panels(filters)[i, j, first : first + _CHANNELS_AT_ONCE, 0]
+                multiply(tiles.inputs[i, j, :, first:], weights, out, first > 0)
     for tile in range(count):
         for part in range(PANEL_REGISTERS):
             target = vectors(sums)[:, tile * len(sums) :, part]
@@ -203,9 +206,6 @@ def _winograd_block(
         task % split.parts * split.part_panels,
     )
     end = min(first + split.block_strips, layer.grid.strips)
-    for panel in range(len(layer.filters.is_finite)):
-        if not layer.filters.is_finite[panel]:
-            safe_range = hazards.NO_RANGE
     count = _transform_inputs(layer, first, end, safe_range, work, tiles)
 
     taps, width = layer.filters.taps[first_panel:][: split.part_panels], tiles.products.shape[3]
@@ -329,13 +329,13 @@ def _plan_tiles(
 
 def convolve_winograd(layer: Layer, safe_range: int) -> None:
     """Convolve with a 3 x 3 or 5 x 5 kernel at stride 1."""
-    (taps, transformed, is_finite), channels = layer.filters, layer.source.pixels.shape[3]
+    (taps, transformed, importance), channels = layer.filters, layer.source.pixels.shape[3]
     split, work, tiles = _plan_tiles(
         taps.dtype, layer.geometry, layer.grid, taps.shape, channels, transformed.numel() > 0
     )
     blocks = ceil_div(layer.grid.strips, split.block_strips)
     if blocks > 1 and transformed.numel() == 0:
-        layer = layer._replace(filters=Filters(taps, transform_filters(taps, channels), is_finite))
+        layer = layer._replace(filters=Filters(taps, transform_filters(taps, channels), importance))
     launch(
         _winograd_block,
         Constant(layer.geometry.kernel[0]),

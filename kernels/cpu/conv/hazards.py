@@ -5,10 +5,15 @@ A NaN or a no-data value of -9999 would so spoil outputs that never read it, and
 reads only zeros would be noise, which ReLU's gradient then treats as a signal.
 """
 
+from torch import Tensor
+
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.conv.winograd import SPAN
 from mlfast.kernels.cpu.functions import magnitude
-from mlfast.kernels.cpu.simd import broadcast, float_format, max_lane, maximum
+from mlfast.kernels.cpu.matmul import panels
+from mlfast.kernels.cpu.replay import temporary
+from mlfast.kernels.cpu.simd import broadcast, float_format, max_lane, maximum, sum_lanes
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, vectors
 
 UNSAFE = -1
@@ -16,20 +21,51 @@ UNSAFE = -1
 # The largest safe ratio, as a power of two, of a tile's inputs to those of one of its outputs.
 ACTIVATION_RANGE = 10  # leaves errors of about 1e-4 of that output's scale in float32
 ANY_RANGE = 2047  # for gradients, where small values beside large ones are normal and harmless
-NO_RANGE = -1  # makes every tile unsafe
+_LEAST_IMPORTANCE = 2.0**-24  # so that a value near overflow shows in any channel
 _ABOVE_ALL = (1 << 63) - 1
 _HEADROOM = 32  # powers of two below overflow, for the transforms' gain and the weights
 
 
 @jit
-def measure_pixels(window: View, peaks: View) -> None:
-    """`peaks[row, column]` = the `magnitude` of that pixel's largest channel."""
-    pixels = vectors(window)
+def _weigh_channels(_: int, taps: View, importance: View) -> None:
+    weights, largest, poison = panels(taps)[:, :, :, 0], 0.0, broadcast(0, panels(taps))
+    for channel in range(len(importance)):
+        importance[channel] = 0
+    for panel in range(len(weights)):
+        for channel in range(weights.shape[2]):
+            peak = broadcast(importance[channel], weights)
+            for tap in range(weights.shape[1]):
+                peak = maximum(peak, abs(weights[panel, tap, channel]))
+                poison += 0 * weights[panel, tap, channel]
+            importance[channel] = max_lane(peak)
+            largest = importance[channel] if importance[channel] > largest else largest
+    for channel in range(len(importance)):
+        share = importance[channel] / largest
+        importance[channel] = (
+            share if share > _LEAST_IMPORTANCE else _LEAST_IMPORTANCE
+        ) + sum_lanes(poison)
+
+
+def channel_importance(taps: Tensor, length: int) -> Tensor:
+    """Each input channel's largest weight, relative to the largest of all.
+
+    A channel in large units has small weights, and must not hide an outlier in another. If a weight
+    is not finite, all are NaN, which makes every tile unsafe.
+    """
+    importance = temporary(taps, length)
+    launch(_weigh_channels, taps, importance, tasks=1, cost=taps.numel())
+    return importance
+
+
+@jit
+def measure_pixels(window: View, importance: View, peaks: View) -> None:
+    """`peaks[row, column]` = the `magnitude` of that pixel's weightiest channel."""
+    pixels, factors = vectors(window), vectors(importance)
     for row in range(pixels.shape[0]):
         for column in range(pixels.shape[1]):
             peak = magnitude(broadcast(0, pixels))
             for group in range(pixels.shape[2]):
-                peak = maximum(peak, magnitude(pixels[row, column, group]))
+                peak = maximum(peak, magnitude(pixels[row, column, group] * factors[group]))
             peaks[row, column] = max_lane(peak)
 
 
@@ -55,10 +91,7 @@ def inspect_tile(
     """
     number, kernel = float_format(window), SPAN - tile + 1
     largest, smallest, zero_pixels = _extremes(peaks[:, :SPAN])
-    if (
-        largest >> number.mantissa_bits >= 2 * number.exponent_bias - _HEADROOM
-        or safe_range == NO_RANGE
-    ):
+    if largest >> number.mantissa_bits >= 2 * number.exponent_bias - _HEADROOM:
         return UNSAFE
     if largest == 0:
         return (1 << tile * tile) - 1

@@ -16,7 +16,7 @@ from mlfast.kernels.cpu.conv.forward import (
     transform_filters,
 )
 from mlfast.kernels.cpu.conv.strips import Geometry, Grid, Source, make_grid
-from mlfast.kernels.cpu.matmul import finite_panels, pack_panels, panel_width
+from mlfast.kernels.cpu.matmul import pack_panels, panel_width
 from mlfast.kernels.cpu.memory import padded, round_up, with_huge_pages
 from mlfast.kernels.cpu.replay import replayed
 from mlfast.kernels.cpu.target import lane_count
@@ -72,11 +72,8 @@ def _pack(matrices: Tensor, plan: Plan, is_mirrored: bool) -> Filters:
     if plan.is_winograd or is_mirrored:  # transforms and masks take channels as whole vectors
         depth = round_up(matrices.shape[1], lane_count(dtype))
     taps = pack_panels(matrices, panel_width(dtype), depth=depth, is_reversed=is_mirrored)
-    return Filters(
-        taps,
-        _absent(dtype, 5),
-        finite_panels(taps) if plan.is_winograd else _absent(torch.int64, 1),
-    )
+    importance = hazards.channel_importance(taps, depth) if plan.is_winograd else _absent(dtype, 1)
+    return Filters(taps, _absent(dtype, 5), importance)
 
 
 def prepare(weight: Tensor, plan: Plan) -> Filters:
@@ -165,17 +162,35 @@ def input_gradient(gradient: Tensor, mask: Tensor, weight: Tensor, plan: Plan, o
 
 
 @replayed
-def parameter_gradients(
-    gradient: Tensor, mask: Tensor, input: Tensor, plan: Plan, weight_out: Tensor, bias_out: Tensor
+def _parameter_gradients(
+    gradient: Tensor,
+    mask: Tensor,
+    input: Tensor,
+    matrices: Tensor,
+    plan: Plan,
+    weight_out: Tensor,
+    bias_out: Tensor,
 ) -> None:
-    """Fill `weight_out` and `bias_out`."""
     weight_gradient.parameter_gradients(
         _pixels(input),
         plan.source(gradient, mask),
         plan.geometry,
-        plan.grid(input.shape[0], plan.size),
-        plan.is_winograd,
+        plan.grid(len(input), plan.size),
+        pack_panels(matrices, panel_width(input.dtype)) if plan.is_winograd else None,
         plan.gradient_divisor,
         weight_out.permute(2, 3, 1, 0),
         bias_out,
     )
+
+
+def parameter_gradients(
+    gradient: Tensor,
+    mask: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    plan: Plan,
+    weight_out: Tensor,
+    bias_out: Tensor,
+) -> None:
+    """Fill `weight_out` and `bias_out`."""
+    _parameter_gradients(gradient, mask, input, _by_tap(weight), plan, weight_out, bias_out)

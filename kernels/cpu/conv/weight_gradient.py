@@ -134,7 +134,6 @@ def _transform_strip(
 ) -> int:
     """Append the strip's safe tiles to the `count` there, and add the others to `weight`."""
     window, gradient, tile = vectors(work.window), vectors(work.gradient), layer.grid.tile
-    hazards.measure_pixels(used_part(work.window), tiles.peaks)
     for left in range(0, strip.columns, tile):
         rows, columns, peaks = strip.rows, min(tile, strip.columns - left), tiles.peaks[:, left:]
         verdict = hazards.inspect_tile(window, peaks, tile, rows, columns, hazards.ACTIVATION_RANGE)
@@ -173,15 +172,23 @@ def _add_filters(kernel: Constant, tile_sums: View, weight: View) -> None:
 
 @jit
 def _winograd_share(
-    task: int, kernel: Constant, layer: _Layer, sums: _Sums, work: _Work, tiles: _Tiles
+    task: int,
+    kernel: Constant,
+    layer: _Layer,
+    importance: View,
+    sums: _Sums,
+    work: _Work,
+    tiles: _Tiles,
 ) -> None:
     start, end, group, weight, bias = _start_task(task, layer, sums)
+    first_in = group // sums.output_groups * work.window.shape[2]
     block_strips = tiles.inputs.shape[2] * layer.grid.tile // layer.grid.strip_columns
     for first in range(start, end, block_strips):
         count = 0
         for index in range(first, min(first + block_strips, end)):
             strip = locate(layer.grid, index)
             _read_strip(layer, strip, group, sums.output_groups, work, bias)
+            hazards.measure_pixels(used_part(work.window), importance[first_in:], tiles.peaks)
             count = _transform_strip(kernel, layer, strip, count, work, tiles, weight)
         gradients, totals = panels(tiles.gradients)[:, :, :count], panels(tiles.sums)
         for i in range(SPAN):
@@ -287,14 +294,17 @@ def parameter_gradients(
     gradient: Source,
     geometry: Geometry,
     grid: Grid,
-    is_winograd: bool,
+    taps: Tensor | None,
     scale_down: int,
     weight_out: Tensor,
     bias_out: Tensor,
 ) -> None:
-    """Fill `weight_out`, (rows, columns, in, out), and `bias_out`, divided by `scale_down`."""
+    """Fill `weight_out`, (rows, columns, in, out), and `bias_out`, divided by `scale_down`.
+
+    Winograd's method is used if there are `taps`, which it needs to find its hazards.
+    """
     _, _, channels, filters = weight_out.shape
-    plan = _plan(inputs.dtype, geometry, grid, channels, filters, is_winograd)
+    plan = _plan(inputs.dtype, geometry, grid, channels, filters, taps is not None)
     shares, groups, *_, group_out = plan.sums_shape
     sums = _Sums(
         temporary(inputs, *plan.sums_shape),
@@ -304,12 +314,16 @@ def parameter_gradients(
     layer = _Layer(inputs, gradient, geometry, grid, plan.share_strips)
     entries = math.prod(plan.sums_shape[2:])
     cost = plan.share_strips * grid.tile * grid.strip_columns * entries
-    if is_winograd:
+    if taps is not None:
         kernel = Constant(geometry.kernel[0])
+        importance = hazards.channel_importance(
+            taps, groups // plan.output_groups * plan.work.window.shape[2]
+        )
         launch(
             _winograd_share,
             kernel,
             layer,
+            importance,
             sums,
             plan.work,
             plan.tiles,

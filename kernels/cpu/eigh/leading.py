@@ -5,6 +5,8 @@ its rows, in one pass over the lower triangle per reflector. LAPACK then finds j
 pairs of the tridiagonal matrix.
 """
 
+import contextlib
+
 import numpy as np
 import torch
 from scipy.linalg import eigh_tridiagonal
@@ -19,6 +21,7 @@ from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import Scratch, launch
 from mlfast.kernels.cpu.view import View, vectors
 
+_ORTHOGONAL = 1e-11
 _ROWS = 2  # in one pass over the vectors; more would spill registers
 
 
@@ -108,6 +111,22 @@ def _transform_back(task: int, reflectors: View, taus: View, rows: View) -> None
         )
 
 
+def _solve_tridiagonal(
+    diagonal: np.ndarray, coupling: np.ndarray, k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The k largest pairs, ascending. On tight clusters the quick method can fail silently."""
+    n = len(diagonal)
+    with contextlib.suppress(np.linalg.LinAlgError):
+        values, vectors = eigh_tridiagonal(
+            diagonal, coupling, select="i", select_range=(n - k, n - 1), lapack_driver="stemr"
+        )
+        columns = torch.from_numpy(vectors)  # NumPy's product would wake a second thread pool
+        if len(values) == k and (columns.T @ columns - torch.eye(k)).abs().max() < _ORTHOGONAL:
+            return values, vectors
+    values, vectors = eigh_tridiagonal(diagonal, coupling, lapack_driver="stev")
+    return values[-k:], vectors[:, -k:]
+
+
 def leading_pairs(matrices: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Return the k largest eigenvalues, descending, and their vectors in rows, of any sign.
 
@@ -130,13 +149,7 @@ def leading_pairs(matrices: Tensor, k: int) -> tuple[Tensor, Tensor]:
         zip(diagonals.double().numpy(), couplings.double().numpy(), strict=True)
     ):
         if np.isfinite(diagonal).all():
-            pairs = eigh_tridiagonal(
-                diagonal,
-                coupling[:-1],
-                lapack_driver="stemr",
-                select="i",
-                select_range=(n - k, n - 1),
-            )
+            pairs = _solve_tridiagonal(diagonal, coupling[:-1], k)
             values[index], rows[index, :, :n] = (torch.from_numpy(part.T).flip(0) for part in pairs)
         else:
             rows[index] = torch.nan

@@ -124,7 +124,9 @@ def _parameter_gradients_cpu(
     from mlfast.kernels.cpu.conv import passes
 
     out = _parameter_gradients_fake(gradient, mask, input, weight)
-    passes.parameter_gradients(gradient, mask, input, make_plan(input, weight, *options), *out)
+    passes.parameter_gradients(
+        gradient, mask, input, weight, make_plan(input, weight, *options), *out
+    )
     return out
 
 
