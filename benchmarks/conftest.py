@@ -19,3 +19,8 @@ def mnist():
 
     data = MNIST(os.environ["MLFAST_DATA"])
     return data.data, data.targets
+
+
+@pytest.fixture(scope="session")
+def binary_mnist(mnist):
+    return (mnist[0].flatten(1) > 127).float()

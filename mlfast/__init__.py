@@ -9,11 +9,12 @@ from mlfast.ops.backends import use_backend
 from mlfast.training import EarlyStopping, History, Trainer
 
 if TYPE_CHECKING:
-    from mlfast.estimators import PCA, KernelPCA
+    from mlfast.estimators import PCA, BernoulliRBM, KernelPCA
 
 __version__ = "0.1.0"
 __all__ = [
     "PCA",
+    "BernoulliRBM",
     "EarlyStopping",
     "History",
     "KernelPCA",

@@ -11,11 +11,6 @@ from mlfast.models import RBM
 
 
 @pytest.fixture(scope="module")
-def binary_mnist(mnist):
-    return (mnist[0].flatten(1) > 127).float()
-
-
-@pytest.fixture(scope="module")
 def trained(binary_mnist):
     @functools.cache
     def parameters(n_hidden):
@@ -65,21 +60,29 @@ def same_activity(ours, theirs):
 
 @pytest.mark.parametrize(
     ("n_hidden", "chains", "steps", "target"),
-    [(256, 1024, 50, 2.5), (256, 64, 50, None), (500, 2000, 100, None), (256, 64, 1, None)],
+    [(256, 1024, 50, 4), (256, 64, 50, 4), (500, 2000, 100, 4), (256, 64, 1, None)],
 )
 def test_gibbs(benchmark, binary_mnist, trained, n_hidden, chains, steps, target):
-    arguments, compiled = (binary_mnist[:chains], *trained(n_hidden), steps), compiled_gibbs()
+    work = f"gibbs, 784×{n_hidden}, {chains:,} chains × {steps}"
+    race_chains(benchmark, work, (binary_mnist[:chains], *trained(n_hidden), steps), target)
+
+
+def test_gibbs_dense(benchmark):
+    start, weight = (torch.rand(1024, 784) < 0.5).float(), 0.01 * torch.randn(784, 256)
+    arguments = start, weight, torch.zeros(784), torch.zeros(256), 50
+    race_chains(benchmark, "gibbs, 784×256, 1,024 × 50, half of the units on", arguments, 1.5)
+
+
+def race_chains(benchmark, work, arguments, target):
+    compiled, (start, weight, *_, steps) = compiled_gibbs(), arguments
     contenders = {
         OURS: lambda: ops.gibbs(*arguments)[0],
         "torch": lambda: stock.gibbs(*arguments),
         "compiled": lambda: compiled(*arguments),
         "NumPy": lambda: numpy_gibbs(*arguments),
     }
-    work, flops = (
-        f"gibbs, 784×{n_hidden}, {chains:,} chains × {steps}",
-        4 * 784 * n_hidden * chains * steps,
-    )
-    race(benchmark, "gibbs", work, contenders, same_activity, target=target, flops=flops)
+    flops = 4 * weight.numel() * len(start) * steps
+    race(benchmark, "gibbs", work, contenders, same_activity, target=target, flops=flops, rounds=3)
 
 
 def stock_free_energy(v, w, b, c):

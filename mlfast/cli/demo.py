@@ -123,7 +123,7 @@ def _cnn(labelled: Split, test: Split) -> Iterator[_Row]:
     theirs = stock.cnn(*architecture)
     torch.optim.Adam(theirs.parameters())  # the first optimiser imports for a second: time neither
 
-    stopping = mlfast.EarlyStopping(patience=3)
+    stopping = mlfast.EarlyStopping(patience=3, monitor="val_accuracy")
     trainer = mlfast.Trainer(
         CNN(*architecture), epochs=_MOST_EPOCHS, batch_size=_BATCH, early_stopping=stopping
     )

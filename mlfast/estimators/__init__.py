@@ -1,6 +1,7 @@
 """scikit-learn interfaces."""
 
+from mlfast.estimators.bernoulli_rbm import BernoulliRBM
 from mlfast.estimators.kernel_pca import KernelPCA
 from mlfast.estimators.pca import PCA
 
-__all__ = ["PCA", "KernelPCA"]
+__all__ = ["PCA", "BernoulliRBM", "KernelPCA"]

@@ -56,7 +56,7 @@ def measure(table: Table) -> Moments:
         result = _of_sparse(table)
     else:
         whole = table.in_place()
-        blocks = table.blocks(min_rows=4 * table.d) if whole is None else [whole]
+        blocks = table.blocks(multiple=4 * table.d) if whole is None else [whole]
         result = functools.reduce(
             Moments.merged, (_of_block(block, table.dtype) for block in blocks)
         )

@@ -33,7 +33,7 @@ class Table:
         else:
             self.values = check_array(
                 X,
-                accept_sparse=("csr", "csc") if accept_sparse else False,
+                accept_sparse="csr" if accept_sparse else False,
                 ensure_min_samples=min_rows,
                 ensure_all_finite=scipy.sparse.issparse(X),  # dense data is checked as it is read
                 input_name="X",
@@ -46,11 +46,12 @@ class Table:
         self.is_sparse = scipy.sparse.issparse(self.values)
         self.n, self.d = self.values.shape
 
-    def blocks(self, min_rows: int = 1) -> Iterator[Tensor]:
-        """Dense rows in `dtype`, a few megabytes at a time."""
-        size = max(_BLOCK_VALUES // self.d, min_rows)
+    def blocks(self, multiple: int = 1) -> Iterator[Tensor]:
+        """Dense rows in `dtype`, a few megabytes and a multiple of this many rows at a time."""
+        size = multiple * max(_BLOCK_VALUES // self.d // multiple, 1)
         for start in range(0, self.n, size):
             block = self.values[start : start + size]
+            block = block.toarray() if self.is_sparse else block
             yield (block if self.is_tensor else as_tensor("X", block)).to(self.dtype)
 
     def in_place(self) -> Tensor | None:

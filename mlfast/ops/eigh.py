@@ -39,7 +39,10 @@ def _finite_triangles(a: Tensor) -> tuple[Tensor, Tensor]:
 
 def _solve_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
     lower, is_finite = _finite_triangles(a)
-    values, vectors = torch.linalg.eigh(lower)
+    try:
+        values, vectors = torch.linalg.eigh(lower)
+    except torch.linalg.LinAlgError:  # in float32, LAPACK can fail to converge on low ranks
+        values, vectors = (part.to(a.dtype) for part in torch.linalg.eigh(lower.double()))
     signs = torch.where(is_finite, leading_signs(vectors.mT), math.nan)
     return torch.where(is_finite[..., 0], values, math.nan), vectors * signs.mT
 

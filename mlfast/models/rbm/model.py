@@ -22,7 +22,7 @@ from mlfast.training import EarlyStopping, History
 from mlfast.training.data import TensorBatches
 from mlfast.training.loop import Loop
 
-_INITIAL_SPREAD = 0.01  # of the weights: small, so that no unit starts saturated
+INITIAL_SPREAD = 0.01  # of the weights: small, so that no unit starts saturated
 
 
 class RBM(nn.Module):
@@ -63,7 +63,7 @@ class RBM(nn.Module):
         self.n_hidden = check_count("n_hidden", n_hidden, 1)
         self._units = check_units(units, n_states, self.n_visible)
         self.units, self.n_states = self._units.kind, n_states
-        self.weight = nn.Parameter(_INITIAL_SPREAD * torch.randn(n_visible, n_hidden))
+        self.weight = nn.Parameter(INITIAL_SPREAD * torch.randn(n_visible, n_hidden))
         self.visible_bias = nn.Parameter(torch.zeros(n_visible))
         self.hidden_bias = nn.Parameter(torch.zeros(n_hidden))
 

@@ -35,6 +35,7 @@ class Ascent:
     def __init__(self, parameters: tuple[Tensor, Tensor, Tensor], units: Units, rule: Rule) -> None:
         self.parameters, self.units, self.rule = parameters, units, rule
         self.velocities = [torch.zeros_like(parameter) for parameter in parameters]
+        self.generator: torch.Generator | None = None
         self.centres: list[Tensor] = []
 
     def run_chains(
@@ -49,6 +50,7 @@ class Ascent:
             units=kind,
             n_states=n_states if kind == "potts" else None,
             beta=beta,
+            generator=self.generator,
         )
 
     def step(
@@ -125,7 +127,7 @@ class _FusedAscent(Ascent):
             start,
             None,
             beta,
-            draw_seed(start, None),
+            draw_seed(start, self.generator),
             self.gibbs.Settings(steps, *self.units),
             *outputs,
             *self.packed,
