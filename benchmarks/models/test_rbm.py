@@ -48,7 +48,7 @@ def test_rbm_estimator(benchmark, binary_mnist):
     X = binary_mnist[:10_000].numpy()
 
     def fitted(kind):
-        return kind(n_iter=1, random_state=0).fit(X).components_.std
+        return lambda: float(kind(n_iter=1, random_state=0).fit(X).components_.std())
 
     contenders = {
         OURS: fitted(mlfast.BernoulliRBM),

@@ -18,6 +18,7 @@ from mlfast.kernels.cpu.view import View
 CHUNK = 128  # rows at a time: two panels of a chunk then fit in half of L1
 # A long input is cut into segments, for threads to share and to keep float32 sums short.
 _MOST_TASKS = 64
+_LONGEST_TASK = 1 << 36  # operations, or about a second: Ctrl-C has to wait for a task
 _SHORTEST_SEGMENT = 2048  # rows
 _MOST_PARTIAL_ENTRIES = 1 << 21  # in all the segments' matrices together
 
@@ -52,9 +53,11 @@ def split_tasks(
     segment_rows = round_up(ceil_div(n, 1 << (max(most, 1).bit_length() - 1)), 2 * CHUNK)
     segment_rows = min(segment_rows, longest)
     segments, threads = ceil_div(n, segment_rows), torch.get_num_threads()
-    # Each part prepares all columns again, so there are parts only if threads would otherwise idle.
+    # Each part prepares all columns again, so there are parts only for idle threads or long tasks.
     is_busy = segments * batch >= 4 * threads or segments * batch % threads == 0
     parts = 1 if is_busy else min(threads, ceil_div(d, 4 * panel_width(dtype)))
+    if (cost := min(n, segment_rows) * d * d) > parts * _LONGEST_TASK:
+        parts = min(round_up(ceil_div(cost, _LONGEST_TASK), threads), ceil_div(d, panel_width(dtype)))
     return Split(batch, segments, segment_rows, parts)
 
 

@@ -123,7 +123,7 @@ def _solve_tridiagonal(
         columns = torch.from_numpy(vectors)  # NumPy's product would wake a second thread pool
         if len(values) == k and (columns.T @ columns - torch.eye(k)).abs().max() < _ORTHOGONAL:
             return values, vectors
-    values, vectors = eigh_tridiagonal(diagonal, coupling, lapack_driver="stev")
+    values, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(coupling, -1))
     return values[-k:], vectors[:, -k:]
 
 

@@ -24,9 +24,11 @@ from mlfast.kernels.cpu.rbm.fields import (
     state_scratch,
 )
 from mlfast.kernels.cpu.replay import replayed, temporary
-from mlfast.kernels.cpu.simd import broadcast, sum_lanes
+from mlfast.kernels.cpu.simd import broadcast, sum_lanes, where
 from mlfast.kernels.cpu.threads import Scratch, launch
 from mlfast.kernels.cpu.view import View, vectors
+
+_NEVER_ON = -60  # such a field's mean would put denormals, which are slow, into the weights
 
 
 class Model(NamedTuple):
@@ -63,7 +65,8 @@ def _weighted_means(
         reset_fields(inputs, group, fields)
         add_inputs(state, False, inputs, group, fields)
         for row in range(len(fields)):
-            fields[row] = rates[first + row] * sigmoid(fields[row])
+            mean = where(fields[row] < _NEVER_ON, 0, sigmoid(fields[row]))
+            fields[row] = rates[first + row] * mean
 
 
 @jit

@@ -97,6 +97,7 @@ class _FusedAscent(Ascent):
 
         super().__init__(parameters, units, rule)
         self.gibbs, self.update, self.group = gibbs, update.update, fields.GROUP
+        torch.autograd.graph.increment_version(parameters)  # autograd cannot see a kernel's writes
         weight, visible_bias, hidden_bias = parameters
         self.packed = (
             *fields.connections(weight.T, fields.padded_bias(visible_bias).clone()),
