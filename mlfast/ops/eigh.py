@@ -1,5 +1,6 @@
 """`eigh`: the batched symmetric eigensolver."""
 
+import cmath
 import math
 from typing import Any
 
@@ -28,23 +29,26 @@ def leading_signs(rows: Tensor) -> Tensor:
     return torch.ones_like(leader).copysign(leader)
 
 
-def _finite_triangles(a: Tensor) -> tuple[Tensor, Tensor]:
-    """Zero the matrices that are not finite, because one would make torch fail the whole batch."""
-    if is_readable(total := a.sum()) and a.is_cpu and math.isfinite(abs(total.item())):
-        return a, total.new_ones((*a.shape[:-2], 1, 1), dtype=torch.bool)
+def _finite_triangles(a: Tensor) -> tuple[Tensor, Tensor | float]:
+    """Zero the matrices that are not finite, because one would make torch fail the whole batch.
+
+    Also returns a factor for the results, shaped like the eigenvalues: NaN for those, else 1.
+    """
+    if a.is_cpu and is_readable(total := a.sum()) and cmath.isfinite(total.item()):
+        return a, 1.0
     lower = a.tril()
-    is_finite = lower.abs().amax((-2, -1), keepdim=True).isfinite()
-    return torch.where(is_finite, lower, 0), is_finite
+    factor = 1 + 0 * lower.abs().amax((-2, -1))[..., None]
+    return torch.where(factor[..., None] == 1, lower, 0), factor
 
 
 def _solve_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
-    lower, is_finite = _finite_triangles(a)
+    lower, factor = _finite_triangles(a)
     try:
         values, vectors = torch.linalg.eigh(lower)
     except torch.linalg.LinAlgError:  # in float32, LAPACK can fail to converge on low ranks
         values, vectors = (part.to(a.dtype) for part in torch.linalg.eigh(lower.double()))
-    signs = torch.where(is_finite, leading_signs(vectors.mT), math.nan)
-    return torch.where(is_finite[..., 0], values, math.nan), vectors * signs.mT
+    signs = leading_signs(vectors.mT)[..., 0] * factor
+    return values * factor, vectors.mul_(signs[..., None, :])
 
 
 def _gaps(values: Tensor, ties_in_eps: int) -> tuple[Tensor, Tensor]:
@@ -241,8 +245,8 @@ def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
         return eigh(A, UPLO)[0]
     if runs_kernel("eigvalsh", a, wins=_kernel_wins(a)):
         return _as_result(_eigvalsh(a.reshape(-1, *a.shape[-2:])).view(a.shape[:-1]), A)
-    lower, is_finite = _finite_triangles(a)
-    return _as_result(torch.where(is_finite[..., 0], torch.linalg.eigvalsh(lower), math.nan), A)
+    lower, factor = _finite_triangles(a)
+    return _as_result(torch.linalg.eigvalsh(lower) * factor, A)
 
 
 @public_op('(Tensor A, str UPLO="L") -> (Tensor, Tensor, Tensor)')

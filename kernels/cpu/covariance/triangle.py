@@ -57,7 +57,9 @@ def split_tasks(
     is_busy = segments * batch >= 4 * threads or segments * batch % threads == 0
     parts = 1 if is_busy else min(threads, ceil_div(d, 4 * panel_width(dtype)))
     if (cost := min(n, segment_rows) * d * d) > parts * _LONGEST_TASK:
-        parts = min(round_up(ceil_div(cost, _LONGEST_TASK), threads), ceil_div(d, panel_width(dtype)))
+        parts = min(
+            round_up(ceil_div(cost, _LONGEST_TASK), threads), ceil_div(d, panel_width(dtype))
+        )
     return Split(batch, segments, segment_rows, parts)
 
 

@@ -37,6 +37,7 @@ from mlfast.kernels.gibbs_noise import DRAW
 
 REFRESH_STEPS = 16  # a field then has about twice the rounding error of a fresh sum
 _DRAWS = GROUP // DRAW
+# Positions in `_STEPS`.
 _AS_BITS = 0
 _AS_VALUES = {"bernoulli": 1, "gaussian": 2, "potts": 3}
 
@@ -169,7 +170,7 @@ def _step_on_values(sample: Callable[[Vector, float, Vector], Vector]) -> Callab
     return step_on_values
 
 
-_STEPS = (_step_on_bits, *(_step_on_values(getattr(units, name)) for name in _AS_VALUES))
+_STEPS = (_step_on_bits, *map(_step_on_values, (units.bernoulli, units.gaussian, units.potts)))
 _step = specialized(_STEPS.__getitem__)
 
 
