@@ -24,7 +24,8 @@ def test_info():
 
 def test_demo_runs_every_kernel_and_saves_plots(tmp_path):
     demo = importlib.import_module("mlfast.cli.demo")
-    demo._warm_up()  # apart, so that the kernels seen below are those of the timed work
+    with launches() as warmed_up:
+        demo._warm_up()
     shorter = {"_RBM_UPDATES": 30, "_MOST_EPOCHS": 5, "_warm_up": lambda: None}
     with mock.patch.multiple(demo, **shorter), launches() as names:
         result = invoke("demo", "--out", tmp_path / "plots")
@@ -36,6 +37,7 @@ def test_demo_runs_every_kernel_and_saves_plots(tmp_path):
         "_winograd_block",
         "_winograd_share",
     } <= set(names)
+    assert set(names) <= set(warmed_up)  # so no compilation is timed
     row = r" +([\d.]+) +[\d.]+ s +([\d.]+) +[\d.]+ s"
     for metric in ("variance explained", "reconstruction error", "test accuracy"):
         ours, theirs = map(float, re.search(metric + row, result.stdout).groups())

@@ -48,8 +48,9 @@ def _timed(work: Callable[..., Result], *args: Any, **kwargs: Any) -> tuple[Resu
 def _warm_up() -> None:
     """Use each kernel once, which compiles it or loads it from the cache."""
     with mlfast.use_backend("numba"):
-        ops.pca(torch.rand(8, 4), 1)
-        RBM(4, 4).sample(1, steps=1)
+        mlfast.PCA(1).fit(torch.rand(256, 128))
+        ops.pca(torch.rand(32, 16), 1)
+        RBM(4, 4).fit(torch.rand(2, 4), epochs=1, progress=False)
         CNN((1, 8, 8), _CHANNELS, 4, 2)(torch.rand(1, 1, 8, 8)).sum().backward()
 
 
