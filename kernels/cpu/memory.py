@@ -9,21 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.sizes import ceil_div, round_up
 
 _HUGE_PAGE = 2 << 20
 _LARGEST_KEPT = 32 << 20
 
 
-@jit
-def ceil_div(count: int, size: int) -> int:
-    """How many groups of `size` hold `count` items."""
-    return (count + size - 1) // size
-
-
-@jit
-def round_up(count: int, size: int) -> int:
-    """The smallest multiple of `size` that is at least `count`."""
-    return ceil_div(count, size) * size
+jit(ceil_div)
+jit(round_up)
 
 
 def padded(vector: Tensor, multiple: int, value: float = 0) -> Tensor:

@@ -18,7 +18,7 @@ from numba.core.imputils import lower_getattr
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import make_attribute_wrapper, models, register_model
 
-from mlfast.kernels.cpu.compiler.primitive import Lowering, define, primitive
+from mlfast.kernels.cpu.compiler.primitive import Lowering, define, pick_integer, primitive
 from mlfast.kernels.cpu.simd import VectorType, coerce, native_lanes
 from mlfast.kernels.cpu.target import CACHE_LINE
 
@@ -77,10 +77,6 @@ def _rank_after(view: ViewType, index: types.Type) -> int:
     return view.ndim - sum(isinstance(kind, types.Integer) for kind in _index_types(index))
 
 
-def _pick(builder: Any, symbol: str, left: Any, right: Any) -> Any:
-    return builder.select(builder.icmp_signed(symbol, left, right), left, right)
-
-
 def _select(context: Any, builder: Any, view: Any, index_type: types.Type, index: Any) -> Layout:
     """Apply integers and slices to the leading axes of `view`."""
     kinds = _index_types(index_type)
@@ -103,8 +99,8 @@ def _select(context: Any, builder: Any, view: Any, index_type: types.Type, index
             if kind is not None:
                 assert not kind.has_step
                 start, stop = (builder.extract_value(items[axis], field) for field in (0, 1))
-                size = builder.sub(_pick(builder, "<", stop, size), start)
-                size = _pick(builder, ">", size, _index(0))
+                size = builder.sub(pick_integer(builder, "<", stop, size), start)
+                size = pick_integer(builder, ">", size, _index(0))
             shape.append(size)
             strides.append(stride)
         if start is not None:

@@ -5,12 +5,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from sklearn import neural_network
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 from torch import Tensor
 
 from mlfast import ops
 from mlfast.arrays import as_tensor
+from mlfast.estimators.base import Transformer
 from mlfast.estimators.tables import Table
 from mlfast.models.rbm.model import INITIAL_SPREAD
 from mlfast.ops.rbm.ascent import Rule, start_ascent
@@ -21,7 +21,7 @@ def _generator(random: np.random.RandomState) -> torch.Generator:
     return torch.Generator().manual_seed(int(random.randint(2**31)))
 
 
-class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class BernoulliRBM(Transformer):
     """An RBM trained by persistent contrastive divergence, with scikit-learn's parameters.
 
     Unlike scikit-learn's, it refuses values outside [0, 1]. For more control see `models.RBM`.
@@ -165,9 +165,3 @@ class BernoulliRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     @property
     def _n_features_out(self) -> int:
         return len(self.components_)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        tags.input_tags.sparse = True
-        return tags

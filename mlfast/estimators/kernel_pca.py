@@ -5,12 +5,12 @@ from typing import Any, ClassVar, Self
 
 import torch
 from sklearn import decomposition
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from mlfast.arrays import as_tensor
 from mlfast.estimators import krylov
+from mlfast.estimators.base import Transformer
 from mlfast.estimators.tables import Table
 from mlfast.ops.pca import leading_pairs
 
@@ -19,7 +19,7 @@ _LARGEST_DIRECT = 2048  # with more rows, a few components are found faster by i
 _OVERSAMPLES, _TOLERANCE = 10, 1e-10
 
 
-class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class KernelPCA(Transformer):
     """PCA in a kernel's feature space, with scikit-learn's attributes and signs.
 
     It is computed in float64, in memory for two n x n matrices.
@@ -40,6 +40,7 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     torch.Size([50, 2])
     """
 
+    _accepts_sparse = False
     _parameter_constraints: ClassVar[dict[str, Any]] = {
         name: decomposition.KernelPCA._parameter_constraints[name]
         for name in ("n_components", "gamma", "degree", "coef0")
@@ -130,8 +131,3 @@ class KernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
     @property
     def _n_features_out(self) -> int:
         return len(self.eigenvalues_)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags

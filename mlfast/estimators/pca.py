@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Self
 
 import torch
 from sklearn import decomposition
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.decomposition._pca import _infer_dimension
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
@@ -16,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from mlfast.arrays import as_tensor
 from mlfast.estimators import krylov, solvers
+from mlfast.estimators.base import Transformer
 from mlfast.estimators.moments import Moments, measure
 from mlfast.estimators.solvers import Solution
 from mlfast.estimators.tables import Table, sparse_product
@@ -32,7 +32,7 @@ _SOLVED = (
 )  # fmt: skip
 
 
-class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class PCA(Transformer):
     """Principal component analysis, with scikit-learn's parameters, attributes and signs.
 
     Arrays, DataFrames and SciPy sparse matrices give arrays. Tensors give tensors, on their device.
@@ -378,9 +378,3 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     @property
     def _n_features_out(self) -> int:
         return self.n_components_
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        tags.input_tags.sparse = True
-        return tags

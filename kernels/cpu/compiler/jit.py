@@ -14,7 +14,7 @@ from numba.core.codegen import CodeLibrary
 from numba.core.registry import cpu_target
 from numba.extending import models, register_model
 
-from mlfast.kernels.cpu.compiler.primitive import Lowering, define, primitive
+from mlfast.kernels.cpu.compiler.primitive import Lowering, define, pick_integer, primitive
 from mlfast.kernels.cpu.compiler.unroll import unroll
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -54,7 +54,7 @@ def _integer_choice(symbol: str) -> Callable[..., Any]:
             a, b = (
                 context.cast(builder, *pair, types.intp) for pair in zip(values, kinds, strict=True)
             )
-            return builder.select(builder.icmp_signed(symbol, a, b), a, b)
+            return pick_integer(builder, symbol, a, b)
 
         assert all(isinstance(kind, types.Integer) for kind in kinds)
         return types.intp, emit

@@ -48,3 +48,8 @@ def primitive(rule: Rule) -> Callable[..., Any]:
     """Make `rule` a function of kernels: written on argument types, called on values."""
     define(rule, rule)
     return rule
+
+
+def pick_integer(builder: Any, symbol: str, left: Any, right: Any) -> Any:
+    """Emit the smaller of two signed integers for "<", or the larger for ">"."""
+    return builder.select(builder.icmp_signed(symbol, left, right), left, right)

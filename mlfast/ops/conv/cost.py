@@ -6,6 +6,7 @@ shapes on two AVX2 cores, and are the same for a layer's forward pass and, tripl
 
 from torch import Tensor
 
+from mlfast.kernels.sizes import ceil_div, round_up
 from mlfast.ops.conv.arguments import Options
 
 # By the kernel's side: with fewer input channels, Winograd's transforms cost more than they save.
@@ -24,10 +25,6 @@ _TORCH_PLANAR_POOL = 230  # outside channels-last, its pooling is not vectorised
 _ALWAYS_FRESH = 32 << 20  # bytes: the C library maps such a block anew for each call
 _TORCH_PAGE_FAULTS = 100  # per output; ours get huge pages
 _MARGIN = 1.1  # in doubt, torch
-
-
-def _ceil_div(count: int, size: int) -> int:
-    return (count + size - 1) // size
 
 
 def suits_winograd(weight: Tensor, options: Options) -> bool:
@@ -53,15 +50,15 @@ def kernel_wins(
     if input.element_size() == 8:  # torch has no fast float64 convolution
         return taps > channels and rows > 1 and outputs * taps * filters > _OUR_CALL / 4
 
-    padded_filters = _ceil_div(filters, _PANEL) * _PANEL
+    padded_filters = round_up(filters, _PANEL)
     if suits_winograd(weight, options):
         tile = _WINOGRAD_SPAN - side + 1
-        tiles = images * _ceil_div(rows, tile) * _ceil_div(columns, tile)
+        tiles = images * ceil_div(rows, tile) * ceil_div(columns, tile)
         ours = tiles * _WINOGRAD_SPAN**2 * channels * padded_filters * 1.15
         ours += tiles * (channels + padded_filters) * _PER_TILE_AND_CHANNEL
         ours += 0 if is_prepared else channels * padded_filters * _PER_FILTER
     elif channels < max(_WINOGRAD_FROM.values()) and rows > 1:
-        ours = outputs * padded_filters * (taps + _OUR_OUTPUT) * _ceil_div(columns, 4) * 4 / columns
+        ours = outputs * padded_filters * (taps + _OUR_OUTPUT) * round_up(columns, 4) / columns
     else:
         return False
 

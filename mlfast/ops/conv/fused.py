@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.nn.grad import conv2d_input, conv2d_weight
 
+from mlfast.kernels.sizes import round_up
 from mlfast.ops.conv.arguments import Pair, output_length
 from mlfast.ops.registry import kernel_op
 
@@ -78,7 +79,7 @@ def empty_outputs(
         images if keep_mask else 0,
         rows,
         columns,
-        (channels + lanes - 1) // lanes * lanes,
+        round_up(channels, lanes),
     )
     out = _empty_like_torch((images, channels, rows, columns), input, weight)
     return out, input.new_empty(mask_shape, dtype=torch.uint8)

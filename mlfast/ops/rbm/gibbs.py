@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mlfast.kernels.gibbs_noise import COUNTERS_PER_DRAW, DRAW, NOISE_BITS
 from mlfast.kernels.philox import WORD, philox
+from mlfast.kernels.sizes import ceil_div
 from mlfast.ops.backends import runs_kernel
 from mlfast.ops.checks import check_count, check_real, check_tensors, check_values
 from mlfast.ops.precision import full_precision
@@ -29,7 +30,7 @@ def sample(
 ) -> Tensor:
     """Sample units with the random bits that `mlfast.kernels.gibbs_noise` assigns to them."""
     chains, count = fields.shape
-    draws = (count + DRAW - 1) // DRAW
+    draws = ceil_div(count, DRAW)
     lane = torch.arange(draws * COUNTERS_PER_DRAW, device=fields.device).view(draws, -1)
     chain = torch.arange(chains, device=fields.device)[:, None, None]
     when = torch.full_like(chain, half_step)
