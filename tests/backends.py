@@ -15,22 +15,38 @@ from mlfast.kernels.cpu import threads
 ROOT = Path(__file__).parents[1]
 
 
+def _launch_points(backend):
+    """Each method that all launches of a back end pass through, and how it names the kernel."""
+    if backend == "triton":
+        from triton.runtime import interpreter, jit
+
+        kinds = jit.JITFunction, interpreter.InterpretedFunction
+        return [(kind, "run", lambda kernel: kernel.fn.__name__) for kind in kinds]
+    return [(threads.Job, "run", lambda job: job.kernel.__name__)]
+
+
 @contextlib.contextmanager
-def launches():
-    """Yields a list that collects the name of every kernel launched."""
-    names, run = [], threads.Job.run
+def launches(backend="numba"):
+    """Yields a list that collects the name of every kernel that a back end launches."""
+    names = []
 
-    def spy(job, addresses):
-        names.append(job.kernel.__name__)
-        run(job, addresses)
+    def spying(launch, name_of):
+        def spy(kernel, *arguments, **options):
+            names.append(name_of(kernel))
+            return launch(kernel, *arguments, **options)
 
-    with mock.patch.object(threads.Job, "run", spy):
+        return spy
+
+    with contextlib.ExitStack() as stack:
+        for owner, method, name_of in _launch_points(backend):
+            spy = spying(getattr(owner, method), name_of)
+            stack.enter_context(mock.patch.object(owner, method, spy))
         yield names
 
 
 @contextlib.contextmanager
 def on_backend(name):
-    with mlfast.use_backend(name), launches() as names:
+    with mlfast.use_backend(name), launches(name) as names:
         yield names
     assert bool(names) == (name != "reference"), f"on {name}, these kernels ran: {names}"
 

@@ -7,7 +7,7 @@ import platform
 import torch
 
 import mlfast
-from mlfast.ops.backends import BACKENDS
+from mlfast.ops.availability import BACKENDS, SIMULATED, why_unusable
 
 _PACKAGES = ("torch", "numba", "numpy", "scikit-learn", "triton", "torchvision", "matplotlib")
 
@@ -28,6 +28,12 @@ def _cuda_extension() -> str:
     return "built with CUDA {}.{} for {}".format(*extension.toolkit_version(), targets)
 
 
+def _usability(backend: str) -> str:
+    if missing := why_unusable(backend):
+        return f"not usable: {missing}"
+    return "usable, simulated on the CPU" if backend in SIMULATED else "usable"
+
+
 def info() -> None:
     """Print versions, the hardware, and which back ends are usable."""
     from mlfast.kernels.cpu import target
@@ -43,10 +49,7 @@ def info() -> None:
         "kernel cache": cache_folder(),
         "GPU": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
         "CUDA extension": _cuda_extension(),
-        **{
-            f"{name} back end": f"not usable: {why}" if why else "usable"
-            for name, why in BACKENDS.items()
-        },
+        **{f"{name} back end": _usability(name) for name in BACKENDS},
     }
     for name, value in facts.items():
         print(f"{name:<20}{value}")

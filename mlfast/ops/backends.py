@@ -4,21 +4,18 @@ import contextlib
 import logging
 import threading
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from mlfast.ops.availability import BACKENDS, SIMULATED, why_unusable
+
 _log = logging.getLogger("mlfast")
 
-#: Each back end, and why it cannot be used, if it cannot.
-BACKENDS: dict[str, str | None] = {
-    "numba": None,
-    "triton": "mlfast has no Triton kernels yet",
-    "cuda": "mlfast has no CUDA kernels yet",
-    "reference": None,
-}
+_FLOATS = (torch.float32, torch.float64)
 
 
 class _Request(threading.local):  # torch.compile can guard on this, but not on a ContextVar
@@ -36,6 +33,7 @@ def use_backend(name: str) -> Iterator[None]:
     Parameters
     ----------
     name : {"numba", "triton", "cuda", "reference"}
+        In a process started with `TRITON_INTERPRET=1`, "triton" also serves CPU tensors.
 
     Raises
     ------
@@ -44,13 +42,29 @@ def use_backend(name: str) -> Iterator[None]:
     """
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, got {name!r}")
-    if BACKENDS[name] is not None:
-        raise RuntimeError(f"the {name} back end is not usable: {BACKENDS[name]}")
-    previous, _request.backend = _request.backend, name
+    if missing := why_unusable(name):
+        raise RuntimeError(f"the {name} back end is not usable: {missing}")
+    previous = swap_request(name)
     try:
         yield
     finally:
-        _request.backend = previous
+        swap_request(previous)
+
+
+def requested_backend() -> str | None:
+    """The back end that this thread has asked for, if any."""
+    return _request.backend
+
+
+def swap_request(name: str | None) -> str | None:
+    """Set `requested_backend`, and return what it was."""
+    previous, _request.backend = _request.backend, name
+    return previous
+
+
+def on_gpu(tensor: Tensor) -> bool:
+    """Whether the kernel in question for this tensor is the GPU's, be it real or simulated."""
+    return tensor.is_cuda or _request.backend in SIMULATED
 
 
 def is_transformed() -> bool:
@@ -66,19 +80,26 @@ def is_transformed() -> bool:
     )
 
 
+def _device_obstacle(tensor: Tensor, backend: str) -> str | None:
+    if backend == "numba":
+        return None if tensor.is_cpu else f"a tensor is on {tensor.device}"
+    if tensor.is_cuda:
+        return why_unusable(backend, tensor.device.index)
+    return None if tensor.is_cpu and backend in SIMULATED else f"a tensor is on {tensor.device}"
+
+
 def _general_obstacle(
-    tensors: tuple[Tensor | None, ...], dtypes: tuple[torch.dtype, ...]
+    tensors: list[Tensor], backend: str, dtypes: tuple[torch.dtype, ...]
 ) -> str | None:
     if is_transformed():
         return "a function transform or an export is active"
+    is_eager = not torch.compiler.is_compiling()
     for tensor in tensors:
-        if tensor is None:
-            continue
-        if not tensor.is_cpu:
-            return f"a tensor is on {tensor.device}"
+        if obstacle := _device_obstacle(tensor, backend):
+            return obstacle
         if tensor.dtype not in dtypes:
             return f"a tensor is {tensor.dtype}"
-        if not torch.compiler.is_compiling() and is_traceable_wrapper_subclass(tensor):
+        if is_eager and type(tensor) is not Tensor and is_traceable_wrapper_subclass(tensor):
             return f"a tensor is a {type(tensor).__name__}"
     return None
 
@@ -88,24 +109,34 @@ def runs_kernel(
     *tensors: Tensor | None,
     wins: bool = True,
     obstacle: str | None = None,
-    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float64),
+    dtypes: tuple[torch.dtype, ...] = _FLOATS,
+    gpu: Literal["triton", "cuda"] | None = None,
+    gpu_dtypes: tuple[torch.dtype, ...] = _FLOATS,
 ) -> bool:
     """Decide whether our kernel serves this call of `op`.
 
     `obstacle` says why the kernel cannot, and `wins` whether it is faster than torch on this shape.
+    An op that has a GPU kernel names its back end in `gpu`. Its `obstacle` and `wins` then speak of
+    that kernel wherever `on_gpu` holds, so that no call pays for the other device's rules.
     """
-    if _request.backend == "reference":
+    request, present = _request.backend, [tensor for tensor in tensors if tensor is not None]
+    backend = "numba"
+    if gpu is not None and (present[0].is_cuda if request is None else request == gpu):
+        backend, dtypes = gpu, gpu_dtypes
+
+    reason: str | None
+    if request == "reference":
         reason = "it was asked for"
-    elif any(tensor is not None and tensor.numel() == 0 for tensor in tensors):
+    elif any(tensor.numel() == 0 for tensor in present):
         reason = "there is nothing to compute"
-    elif _request.backend is None:
-        reason = (
-            (obstacle or _general_obstacle(tensors, dtypes) or "")
-            if wins
-            else "torch is faster on this shape"
-        )
-    elif reason := obstacle or _general_obstacle(tensors, dtypes) or "":
-        raise RuntimeError(f"the {_request.backend} back end cannot run this {op}: {reason}")
+    elif request is None and not wins:
+        reason = "torch is faster on this shape"
+    elif request is None:
+        reason = obstacle or _general_obstacle(present, backend, dtypes)
+    elif request != backend:
+        raise RuntimeError(f"the {request} back end cannot run this {op}: it has no such kernel")
+    elif reason := obstacle or _general_obstacle(present, backend, dtypes):
+        raise RuntimeError(f"the {request} back end cannot run this {op}: {reason}")
     if not torch.compiler.is_compiling():
-        _log.debug("%s: %s", op, f"reference, because {reason}" if reason else "numba")
+        _log.debug("%s: %s", op, f"reference, because {reason}" if reason else backend)
     return not reason

@@ -9,6 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from mlfast.ops.availability import SIMULATED
+from mlfast.ops.backends import requested_backend, swap_request
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _library = torch.library.Library("mlfast", "DEF")
@@ -25,21 +28,68 @@ def public_op(schema: str) -> Callable[[Function], Function]:
     return register
 
 
+def _on_own_device(gpu: Callable[..., Any]) -> Callable[..., Any]:
+    """Kernels launch on the current device, which the dispatcher does not set."""
+
+    def guarded(first: torch.Tensor, *rest: Any) -> Any:
+        with torch.cuda.device(first.get_device()):
+            return gpu(first, *rest)
+
+    return guarded
+
+
+def _or_simulated(cpu: Callable[..., Any], gpu: Callable[..., Any]) -> Callable[..., Any]:
+    def choose(*arguments: Any) -> Any:
+        return (gpu if requested_backend() in SIMULATED else cpu)(*arguments)
+
+    return choose
+
+
+def _keeping_the_request(
+    setup_context: Callable[..., None], backward: Callable[..., Any]
+) -> tuple[Callable[..., None], Callable[..., Any]]:
+    """Run backward under forward's request: under simulation, that alone selects the kernels."""
+
+    def remember(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.request = requested_backend()
+        setup_context(ctx, inputs, output)
+
+    def restore(ctx: Any, *gradients: Any) -> Any:
+        current = swap_request(ctx.request)
+        try:
+            return backward(ctx, *gradients)
+        finally:
+            swap_request(current)
+
+    return remember, restore
+
+
 def kernel_op(
     name: str,
     schema: str,
     *,
-    cpu: Callable[..., Any],
+    cpu: Callable[..., Any] | None = None,
+    gpu: Callable[..., Any] | None = None,
     fake: Callable[..., Any],
     setup_context: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
-    """Register and return an op that torch.compile treats as opaque."""
+    """Register and return an op that torch.compile treats as opaque.
+
+    Its first argument is a tensor. `gpu` runs with that tensor's device current.
+    """
     _library.define(name + schema)
-    _library.impl(name, cpu, "CPU")
+    if gpu is not None:
+        _library.impl(name, _on_own_device(gpu), "CUDA")
+        if SIMULATED:
+            cpu = _or_simulated(cpu or gpu, gpu)
+    if cpu is not None:
+        _library.impl(name, cpu, "CPU")
     op = getattr(torch.ops.mlfast, name).default
     torch.library.register_fake(op, fake, lib=_library)
-    if backward is not None:
+    if setup_context is not None and backward is not None:
+        if SIMULATED:
+            setup_context, backward = _keeping_the_request(setup_context, backward)
         torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_library)
     return op
 

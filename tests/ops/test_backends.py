@@ -5,7 +5,7 @@ import torch
 
 import mlfast
 from mlfast import ops
-from tests.backends import launches
+from tests.backends import launches, run_python
 
 
 def solves_with_kernel():
@@ -36,13 +36,44 @@ def test_backward_keeps_the_choice_of_forward():
     assert "_winograd_share" in names
 
 
-@pytest.mark.parametrize(
-    ("name", "error", "message"),
-    [("fast", ValueError, "one of 'numba'"), ("triton", RuntimeError, "not usable")],
-)
-def test_unusable_backend_is_refused(name, error, message):
-    with pytest.raises(error, match=message), mlfast.use_backend(name):
+def test_unknown_backend_is_refused():
+    with pytest.raises(ValueError, match="one of 'numba'"), mlfast.use_backend("fast"):
         pass
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+@pytest.mark.parametrize("name", ["triton", "cuda"])
+def test_unusable_backend_is_refused(name):
+    with pytest.raises(RuntimeError, match="not usable"), mlfast.use_backend(name):
+        pass
+
+
+def test_interpreter_serves_cpu_tensors_forward_and_backward():
+    pytest.importorskip("triton")
+    program = """
+import torch, mlfast
+from mlfast.ops.backends import runs_kernel
+from mlfast.ops.registry import kernel_op
+
+double = kernel_op(
+    "_double", "(Tensor x) -> Tensor", fake=torch.empty_like,
+    cpu=lambda x: print("cpu") or 2 * x, gpu=lambda x: print("gpu") or 2 * x,
+    setup_context=lambda ctx, inputs, output: None, backward=lambda ctx, gradient: double(gradient),
+)
+x = torch.ones((), requires_grad=True)
+plain = double(x)
+with mlfast.use_backend("triton"):
+    assert runs_kernel("double", x, wins=False, gpu="triton")
+    interpreted = double(x)
+    plain.backward()
+    try:
+        mlfast.ops.eigh(torch.eye(2))
+    except RuntimeError:
+        print("refused")
+interpreted.backward()
+"""
+    printed = run_python("-c", program, TRITON_INTERPRET=1).split()
+    assert printed == ["cpu", "gpu", "cpu", "refused", "gpu"]
 
 
 def test_forced_backend_raises_if_it_cannot_serve():
