@@ -11,10 +11,10 @@ from torch import Tensor
 from mlfast import ops
 from mlfast.arrays import as_tensor
 from mlfast.estimators.base import Transformer
-from mlfast.estimators.tables import Table
 from mlfast.models.rbm.model import INITIAL_SPREAD
 from mlfast.ops.rbm.ascent import Rule, start_ascent
 from mlfast.ops.rbm.units import BERNOULLI
+from mlfast.tables import Table
 
 
 def _generator(random: np.random.RandomState) -> torch.Generator:

@@ -11,8 +11,8 @@ from torch import Tensor
 from mlfast.arrays import as_tensor
 from mlfast.estimators import krylov
 from mlfast.estimators.base import Transformer
-from mlfast.estimators.tables import Table
 from mlfast.ops.pca import leading_pairs
+from mlfast.tables import Table
 
 _KERNELS = ("linear", "rbf", "poly")
 _LARGEST_DIRECT = 2048  # with more rows, a few components are found faster by iteration

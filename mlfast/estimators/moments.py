@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlfast.estimators.tables import Table
 from mlfast.ops.covariance import Observations, moments
+from mlfast.tables import Table
 
 
 class Moments(NamedTuple):

@@ -18,8 +18,8 @@ from mlfast.estimators import krylov, solvers
 from mlfast.estimators.base import Transformer
 from mlfast.estimators.moments import Moments, measure
 from mlfast.estimators.solvers import Solution
-from mlfast.estimators.tables import Table, sparse_product
 from mlfast.nn import PCAProjection
+from mlfast.tables import Table, sparse_product
 
 _LARGEST_DIRECT = 8192  # the side of a matrix that is solved outright: 512 MiB in float64
 _LARGEST_DIRECT_SPARSE = 2048  # sparse products are cheap, so iterating pays sooner

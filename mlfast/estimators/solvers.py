@@ -10,10 +10,10 @@ from torch import Tensor
 
 from mlfast.estimators import krylov
 from mlfast.estimators.moments import Moments
-from mlfast.estimators.tables import Table, sparse_product
 from mlfast.ops.covariance import Observations
 from mlfast.ops.eigh import leading_signs
 from mlfast.ops.pca import leading_pairs, through_gram_matrix
+from mlfast.tables import Table, sparse_product
 
 _EPS64 = torch.finfo(torch.float64).eps
 _DEFAULT_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}

@@ -7,8 +7,8 @@ from sklearn.datasets import load_digits
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from mlfast import BernoulliRBM
-from mlfast.estimators.tables import Table
 from mlfast.models import RBM
+from mlfast.tables import Table
 
 DIGITS = (load_digits().data > 7).astype(np.float64)
 
