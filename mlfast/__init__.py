@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from mlfast import models, nn, ops
 from mlfast.nn import freeze, fuse, fusion_report
 from mlfast.ops.backends import use_backend
+from mlfast.storage import load, save
 from mlfast.training import EarlyStopping, History, Trainer
 
 if TYPE_CHECKING:
@@ -22,9 +23,11 @@ __all__ = [
     "freeze",
     "fuse",
     "fusion_report",
+    "load",
     "models",
     "nn",
     "ops",
+    "save",
     "use_backend",
 ]
 

@@ -16,6 +16,7 @@ class PCAProjection(nn.Module):
 
     def __init__(self, in_features: int, n_components: int) -> None:
         super().__init__()
+        self.config = {"in_features": in_features, "n_components": n_components}
         self.register_buffer("mean", torch.zeros(in_features))
         self.register_buffer("projection", torch.eye(n_components, in_features))
 

@@ -63,6 +63,12 @@ class RBM(nn.Module):
         self.n_hidden = check_count("n_hidden", n_hidden, 1)
         self._units = check_units(units, n_states, self.n_visible)
         self.units, self.n_states = self._units.kind, n_states
+        self.config = {
+            "n_visible": self.n_visible,
+            "n_hidden": self.n_hidden,
+            "units": self.units,
+            "n_states": n_states,
+        }
         self.weight = nn.Parameter(INITIAL_SPREAD * torch.randn(n_visible, n_hidden))
         self.visible_bias = nn.Parameter(torch.zeros(n_visible))
         self.hidden_bias = nn.Parameter(torch.zeros(n_hidden))
