@@ -1,5 +1,6 @@
 """The ways to find principal components. Each returns a `Solution` with at least k of them."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from mlfast.estimators import krylov
 from mlfast.estimators.moments import Moments
+from mlfast.ops.columns.summary import Summary, summarise
 from mlfast.ops.covariance import Observations
 from mlfast.ops.eigh import leading_signs
 from mlfast.ops.pca import leading_pairs, through_gram_matrix
@@ -101,14 +103,9 @@ def _column_moments(table: Table) -> tuple[Tensor, Tensor]:
         matrix, origin = table.shifted_sparse
         offset, variances = map(torch.from_numpy, mean_variance_axis(matrix, 0))
         return origin + offset, variances
-    origin = next(table.blocks())[0].detach().double()
-    sums = torch.zeros(2, table.d, dtype=torch.float64, device=table.device)
-    for block in table.blocks():
-        offsets = block.detach() - origin
-        sums += torch.stack((offsets.sum(0), offsets.square_().sum(0)))
-    table.require_finite(sums)
-    offset, squares = sums / table.n
-    return origin + offset, (squares - offset.square()).clamp(min=0)
+    summary = functools.reduce(Summary.merged, map(summarise, table.blocks()))
+    table.require_finite(summary.variance.where(summary.count == table.n, math.nan))
+    return summary.mean, summary.variance
 
 
 def iteratively(

@@ -1,0 +1,1 @@
+"""Statistics and maps of each column of a table, in which NaN stands for a missing value."""

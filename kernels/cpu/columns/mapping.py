@@ -1,0 +1,103 @@
+"""Maps of each value, with three numbers for each column or channel.
+
+Memory is read and written in order, whatever the layout. Where columns alternate in it, their
+numbers repeat with the same period, and a vector of them is loaded at the matching phase.
+"""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mlfast.kernels.cpu.columns.tiles import LANES
+from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.memory import ceil_div, with_huge_pages
+from mlfast.kernels.cpu.simd import Vector, broadcast, convert, max_lane, maximum, minimum, where
+from mlfast.kernels.cpu.threads import launch
+from mlfast.kernels.cpu.view import View, strided, vectors
+
+_PIECE = 1 << 19  # values in a task: a huge page of float32, which one thread should fault in
+
+
+@jit
+def _sliding(values: View) -> View:
+    """The vectors that start at each element."""
+    return strided(vectors(values, LANES), (len(values) - LANES + 1,), (1,))
+
+
+@jit
+def _mapped(value: Vector, numbers: View, phase: int, is_affine: bool) -> Vector:
+    first, second, third = tuple(_sliding(numbers[index])[phase] for index in range(3))
+    if is_affine:
+        return (value - first) * second + third
+    return where(value == value, minimum(second, maximum(first, value)), third)
+
+
+@jit
+def _map_values(
+    source: View, target: View, numbers: View, start: int, stop: int, is_affine: bool
+) -> bool:
+    """Map whole vectors from `start` on. Returns whether a value is infinite."""
+    period = numbers.shape[1] - LANES + 1
+    phase, step = start % period, LANES % period
+    sources, targets = _sliding(source), _sliding(target)
+    largest = broadcast(0, targets)
+    for index in range(start, stop - LANES + 1, LANES):
+        value = convert(sources[index], targets)
+        largest = maximum(abs(value), largest)
+        result = _mapped(convert(value, np.float64), numbers, phase, is_affine)
+        targets[index] = convert(result, targets)
+        phase = phase + step if phase + step < period else phase + step - period
+    return max_lane(largest) == math.inf
+
+
+@jit
+def _map_piece(task: int, x: View, out: View, numbers: View, is_affine: int, has_inf: View) -> None:
+    length = x.shape[1]
+    run, piece = divmod(task, ceil_div(length, _PIECE))
+    start, stop = piece * _PIECE, min((piece + 1) * _PIECE, length)
+    source, target, own = x[run], out[run], numbers[:, run % numbers.shape[1]]
+    for first in (start, stop - LANES):  # the last vector may overlap the one before it
+        if is_affine:  # two calls, so that the test is folded out of the loop
+            found = _map_values(source, target, own, first, stop, True)
+        else:
+            found = _map_values(source, target, own, first, stop, False)
+        if found:
+            has_inf[0] = 1
+
+
+def _map_runs(runs: Tensor, out: Tensor, numbers: Tensor, is_affine: bool) -> bool:
+    """Map the rows of `runs`, which take turns at `numbers`: (3, turns, period)."""
+    (count, length), period = runs.shape, numbers.shape[2]
+    if length < LANES:
+        wider = out.new_empty(count, length + LANES)
+        has_inf = _map_runs(F.pad(runs, (0, LANES)), wider, numbers, is_affine)
+        out.copy_(wider[:, :length])
+        return has_inf
+    repeated = numbers.tile(1 + ceil_div(LANES - 1, period))[..., : period + LANES - 1]
+    status = runs.new_zeros(1, dtype=torch.int32)
+    tasks, cost = count * ceil_div(length, _PIECE), 2 * min(length, _PIECE)
+    launch(_map_piece, runs, out, repeated, is_affine, status, tasks=tasks, cost=cost)
+    return bool(status)
+
+
+def map_columns(
+    x: Tensor, numbers: Tensor, is_affine: bool, dtype: torch.dtype
+) -> tuple[Tensor, bool]:
+    """Return `x`, (n, d, ...), mapped into `dtype` and its own layout, and whether it holds Inf.
+
+    `numbers` are float64 (3, d): the centres, factors and offsets of an affine map, or else the
+    lower and upper bounds to clip to, and what to put in place of NaN.
+    """
+    out = with_huge_pages(torch.empty_like(x, dtype=dtype))
+    if out.movedim(1, -1).is_contiguous():
+        order, numbers, runs = [0, *range(2, x.ndim), 1], numbers[:, None], 1
+    elif x.ndim == 2:
+        order, numbers, runs = [1, 0], numbers[..., None], x.shape[1]
+    else:
+        out = with_huge_pages(out.new_empty(x.shape)) if not out.is_contiguous() else out
+        order, numbers, runs = [*range(x.ndim)], numbers[..., None], len(x) * x.shape[1]
+    source, target = (part.permute(order).contiguous().view(runs, -1) for part in (x, out))
+    return out, _map_runs(source, target, numbers, is_affine)

@@ -1,0 +1,58 @@
+"""Maps of each value by the numbers of its column, or of its channel: the second axis.
+
+They compute in float64 and round once, so that data far from 0 keeps its digits.
+"""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from mlfast.ops.backends import runs_kernel
+from mlfast.ops.precision import working_dtype
+from mlfast.ops.registry import needs_gradient
+
+_KERNEL_WINS_FROM = 1 << 14  # values
+_BLOCK_VALUES = 1 << 24  # that the reference holds in float64 at a time
+
+
+class InfiniteValueError(ValueError):
+    """The data holds Inf. Callers catch this to say where."""
+
+
+def _reference(x: Tensor, numbers: Tensor, is_affine: bool) -> Tensor:
+    first, second, third = numbers.view(3, -1, *[1] * (x.ndim - 2))
+    if is_affine:
+        return torch.addcmul(third, x - first, second)
+    return torch.where(x.isnan(), third, x.double().clamp(first, second))
+
+
+def _map(x: Tensor, numbers: tuple[ArrayLike, ...], is_affine: bool) -> Tensor:
+    rows = np.empty((3, x.shape[1]))
+    rows[0], rows[1], rows[2] = numbers
+    table, dtype = torch.from_numpy(rows).to(x.device), working_dtype(x)
+    obstacle = "the data needs a gradient" if needs_gradient(x) else None
+    wins, dtypes = x.numel() >= _KERNEL_WINS_FROM, (torch.float32, torch.float64, torch.uint8)
+    if runs_kernel("map_columns", x, wins=wins, obstacle=obstacle, dtypes=dtypes):
+        from mlfast.kernels.cpu.columns.mapping import map_columns
+
+        out, has_inf = map_columns(x, table, is_affine, dtype)
+    else:
+        blocks = x.split(max(_BLOCK_VALUES // x.shape[1:].numel(), 1))
+        parts = [_reference(block, table, is_affine).to(dtype) for block in blocks]
+        out, has_inf = parts[0] if len(parts) == 1 else torch.cat(parts), bool(x.isinf().any())
+    if has_inf:
+        raise InfiniteValueError("x must not hold Inf")
+    return out
+
+
+def affine(x: Tensor, centre: ArrayLike, factor: ArrayLike, offset: ArrayLike = 0) -> Tensor:
+    """Return `(x - centre) * factor + offset`."""
+    return _map(x, (centre, factor, offset), is_affine=True)
+
+
+def repair(
+    x: Tensor, low: ArrayLike = -np.inf, high: ArrayLike = np.inf, fill: ArrayLike = np.nan
+) -> Tensor:
+    """Return `x` clipped to [low, high], with `fill` in place of NaN."""
+    return _map(x, (low, high, fill), is_affine=False)

@@ -1,0 +1,64 @@
+"""Each column's moments and extremes."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlfast.ops.backends import runs_kernel
+
+_KERNEL_WINS_FROM = 1 << 14  # values
+_BLOCK_VALUES = 1 << 24  # that the reference holds in float64 at a time
+
+
+class Summary(NamedTuple):
+    """Float64 vectors. A column without values has a mean and variance of NaN, and ±Inf bounds."""
+
+    count: Tensor  # type: ignore[assignment]
+    mean: Tensor
+    variance: Tensor  # biased
+    minimum: Tensor
+    maximum: Tensor
+
+    def pooled(self) -> "Summary":
+        """Merge the summaries that are stacked along the first axis, by Chan's formula."""
+        if len(self.count) == 1:
+            return Summary(*(field[0] for field in self))
+        count, low, high = self.count.sum(0), self.minimum.amin(0), self.maximum.amax(0)
+
+        def average(values: Tensor) -> Tensor:
+            return torch.where(self.count > 0, values, 0).mul_(self.count / count).sum(0)
+
+        mean = average(self.mean).clamp_(low, high)  # which makes a constant column's exact
+        return Summary(count, mean, average(self.variance + (self.mean - mean).square()), low, high)
+
+    def merged(self, other: "Summary") -> "Summary":
+        """The summary of both sets of rows."""
+        return Summary(*map(torch.stack, zip(self, other, strict=True))).pooled()
+
+    def is_constant(self) -> Tensor:
+        """Whether a column's values, if any, differ by no more than the rounding of float64."""
+        size = torch.maximum(self.minimum.abs(), self.maximum.abs())
+        return self.maximum - self.minimum <= 2 * torch.finfo(torch.float64).eps * size
+
+
+def _reference(block: Tensor) -> Summary:
+    x, is_present = block.double(), ~block.isnan()
+    low, high = x.where(is_present, math.inf).amin(0), x.where(is_present, -math.inf).amax(0)
+    count = is_present.sum(0, dtype=torch.float64)
+    offsets = (x - low).nansum(0) / count
+    variance = (x - (low + offsets)).square_().nansum(0) / count
+    return Summary(count, low + offsets, variance, low, high)
+
+
+def summarise(x: Tensor) -> Summary:
+    """Summarise the columns of a float matrix that has rows. The result is on its device."""
+    x = x.detach()
+    if not runs_kernel("summarise", x, wins=x.numel() >= _KERNEL_WINS_FROM):
+        blocks = x.split(max(_BLOCK_VALUES // x.shape[1], 1))
+        return functools.reduce(Summary.merged, map(_reference, blocks))
+    from mlfast.kernels.cpu.columns.summary import summarise_segments
+
+    return Summary(*summarise_segments(x).unbind()).pooled()
