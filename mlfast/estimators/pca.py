@@ -200,6 +200,16 @@ class PCA(Transformer):
             return self.__dict__[name]
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        if state.get("_moments") is not None:
+            state["_moments"] = state["_moments"]._asdict()  # plain data, for `mlfast.save`
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        moments = state.get("_moments")
+        super().__setstate__(state | ({"_moments": Moments(**moments)} if moments else {}))
+
     def _check_count(self, n: float, d: int) -> int:
         """Check `n_components`, and return how many components to solve for."""
         wanted, available = self.n_components, int(min(n, d))

@@ -3,7 +3,7 @@ import pytest
 from sklearn import decomposition
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from mlfast import KernelPCA
+from mlfast import KernelPCA, load, save
 
 
 @parametrize_with_checks([KernelPCA(), KernelPCA(2, kernel="rbf")])
@@ -34,3 +34,10 @@ def test_by_default_keeps_the_rank():
 def test_unknown_kernel():
     with pytest.raises(ValueError, match="kernel must be one of 'linear'"):
         KernelPCA(kernel="cosine").fit(np.eye(3))
+
+
+def test_save_and_load(tmp_path):
+    x = np.random.default_rng(0).normal(size=(30, 4))
+    fitted = KernelPCA(2, kernel="rbf").fit(x)
+    save(fitted, tmp_path / "fitted")
+    np.testing.assert_array_equal(load(tmp_path / "fitted").transform(x), fitted.transform(x))

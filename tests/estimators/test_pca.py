@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from torch.utils.data import DataLoader, TensorDataset
 
-from mlfast import PCA
+from mlfast import PCA, load, save
 from mlfast.nn import PCAProjection
 from tests.backends import launches, run_python
 
@@ -307,3 +307,12 @@ def test_sparse_with_duplicate_entries_and_a_timestamp(solver):
     half = scipy.sparse.csr_array(X / 2)
     doubled = scipy.sparse.csr_array((half.data.repeat(2), half.indices.repeat(2), 2 * half.indptr))
     assert_same_fit(PCA(3, svd_solver=solver).fit(doubled), exact(X, n_components=3))
+
+
+def test_save_and_load_in_the_middle_of_a_stream(tmp_path):
+    x = torch.randn(60, 4).numpy()
+    save([PCA(2).partial_fit(x[:25]), PCA(2, svd_solver="full").fit(x)], tmp_path / "both")
+    streamed, whole = load(tmp_path / "both")
+    np.testing.assert_allclose(
+        streamed.partial_fit(x[25:]).transform(x), whole.transform(x), atol=1e-4
+    )
