@@ -10,6 +10,7 @@ from mlfast.storage import load, save
 from mlfast.training import EarlyStopping, History, Trainer
 
 if TYPE_CHECKING:
+    from mlfast import preprocessing
     from mlfast.estimators import PCA, BernoulliRBM, KernelPCA
 
 __version__ = "0.1.0"
@@ -27,13 +28,16 @@ __all__ = [
     "models",
     "nn",
     "ops",
+    "preprocessing",
     "save",
     "use_backend",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    # The estimators import scikit-learn, which takes about a second.
+    # These import scikit-learn, which takes about a second.
+    if name == "preprocessing":
+        return importlib.import_module("mlfast.preprocessing")
     if name in __all__:
         return getattr(importlib.import_module("mlfast.estimators"), name)
     raise AttributeError(f"module 'mlfast' has no attribute {name!r}")

@@ -3,9 +3,9 @@ import pytest
 from tests.backends import ROOT, run_python
 
 
-def figures(name):
+def figures(name, *arguments):
     """Run an example, whose lines read `label: number`."""
-    lines = run_python(ROOT / "examples" / f"{name}.py").splitlines()
+    lines = run_python(ROOT / "examples" / f"{name}.py", *arguments).splitlines()
     return [float(line.rpartition(": ")[2]) for line in lines]
 
 
@@ -22,3 +22,13 @@ def test_point_cloud_normals():
 
 def test_pca_before_an_mlp():
     assert figures("pca_before_an_mlp")[0] > 0.95
+
+
+def test_penguin_species(real_data):
+    missing, accuracy = figures("penguin_species", real_data / "penguins-raw.csv")
+    assert missing == 46
+    assert accuracy >= 0.97
+
+
+def test_review_sentiment(real_data):
+    assert figures("review_sentiment", real_data / "sentiment")[0] >= 0.78

@@ -2,5 +2,6 @@
 
 from mlfast.models.cnn import CNN
 from mlfast.models.rbm import RBM
+from mlfast.models.text import TextClassifier
 
-__all__ = ["CNN", "RBM"]
+__all__ = ["CNN", "RBM", "TextClassifier"]

@@ -1,0 +1,192 @@
+"""A user's table, as columns that have names."""
+
+import collections
+import contextlib
+import copy
+import functools
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from sklearn.utils.validation import check_array
+from torch import Tensor
+
+from mlfast.arrays import as_tensor
+from mlfast.ops.columns.mapping import InfiniteValueError
+from mlfast.ops.columns.summary import Summary, summarise
+from mlfast.preprocessing.folding import fold
+from mlfast.preprocessing.tabular import values
+from mlfast.tables import Table
+
+
+def _is_frame(X: Any) -> bool:
+    return "pandas" in sys.modules and isinstance(X, sys.modules["pandas"].DataFrame)
+
+
+def _frame_or_matrix(X: Any) -> tuple[Any, bool]:
+    """A DataFrame, or what `Table` takes. Also whether the columns' labels are the user's."""
+    X = X.to_pandas() if hasattr(X, "to_pandas") else X  # Polars and Arrow
+    if _is_frame(X) or isinstance(X, Tensor) or scipy.sparse.issparse(X):
+        return X, _is_frame(X)
+    array = np.asanyarray(X)
+    if array.dtype.names:
+        return values.pandas().DataFrame(array), True
+    if array.dtype.kind in "biufc" and not np.ma.is_masked(array):
+        return np.asarray(array), False
+    if not isinstance(X, np.ndarray):
+        array = np.array(X, object)  # NumPy would turn the numbers among strings into text
+    check_array(array, dtype=None, ensure_all_finite=False, ensure_min_samples=0, input_name="X")
+    return values.pandas().DataFrame(array), False
+
+
+class Columns:
+    """Holds a DataFrame or a float tensor, and converts one to the other only when asked."""
+
+    def __init__(self, X: Any, min_rows: int = 1) -> None:
+        data, has_names = _frame_or_matrix(X)
+        self.is_tensor = isinstance(X, Tensor)
+        if not _is_frame(data):
+            table = Table(data, min_rows, accept_sparse=False)
+            data = data.to(table.dtype) if self.is_tensor else table.dense()
+        elif len(data) < min_rows or data.shape[1] == 0:
+            raise ValueError(f"X must have a column and {min_rows} row(s), got shape {data.shape}")
+        self.data = data
+        self.names = list(map(str, data.columns.tolist())) if has_names else None
+        self._positions: Sequence[int] = range(data.shape[1])  # in the user's table
+
+    @property
+    def width(self) -> int:
+        """The number of columns."""
+        return self.data.shape[1]
+
+    @property
+    def _by_position(self) -> Any:
+        return self.data if isinstance(self.data, Tensor) else self.data.iloc
+
+    def name(self, index: int) -> str:
+        """A column's name, or scikit-learn's name for its position."""
+        return f"x{self._positions[index]}" if self.names is None else self.names[index]
+
+    def series(self) -> Iterator[tuple[str, Any]]:
+        """Each column's name, and its values as a pandas Series."""
+        frame = self.data
+        if isinstance(frame, Tensor):
+            frame = values.pandas().DataFrame(frame.numpy(force=True), copy=False)
+        return ((self.name(index), column) for index, (_, column) in enumerate(frame.items()))
+
+    # Choosing columns
+
+    def find(self, wanted: Sequence[str | int]) -> list[int]:
+        """The positions of columns. A name may differ in case and spacing, if only one fits."""
+        wanted = [wanted] if isinstance(wanted, str) else wanted
+        exact, folded = (collections.defaultdict[str, list[int]](list) for _ in range(2))
+        for index in range(self.width):
+            exact[self.name(index)].append(index)
+        if not exact.keys() >= set(wanted):
+            for name in exact.keys() - set(wanted):
+                folded[fold(name)] += exact[name]
+
+        def position(name: str | int) -> int:
+            matches = exact.get(str(name)) or folded.pop(fold(str(name)), None)
+            if not matches and not isinstance(name, str) and -self.width <= name < self.width:
+                return name % self.width
+            if not matches:
+                present = [*map(self.name, range(min(self.width, 20)))]
+                raise ValueError(f"X has no column {name!r}; its columns begin with {present}")
+            if len(matches) > 1:
+                raise ValueError(f"X has {len(matches)} columns named {name!r}: rename them")
+            return matches[0]
+
+        return [*map(position, wanted)]
+
+    def take(self, indices: list[int]) -> "Columns":
+        """These columns, in this order."""
+        if indices == list(range(self.width)):
+            return self
+        part = self.holding(self._by_position[:, indices])
+        part.names = self.names and [self.names[index] for index in indices]
+        part._positions = [self._positions[index] for index in indices]
+        return part
+
+    def holding(self, data: Any) -> "Columns":
+        """Columns of the same names, with other contents."""
+        other = copy.copy(self)
+        other.data = data
+        vars(other).pop("_converted", None)
+        return other
+
+    # Reading values
+
+    @functools.cached_property
+    def _converted(self) -> tuple[Tensor, dict[int, str]]:
+        if isinstance(self.data, Tensor):
+            return self.data, {}
+        dtypes = set(self.data.dtypes.tolist())
+        is_single = all(d.kind == "f" and getattr(d, "itemsize", 0) == 4 for d in dtypes)
+        dtype = np.float32 if is_single else np.float64
+        if all(isinstance(d, np.dtype) and d.kind in "biuf" for d in dtypes):
+            return as_tensor("X", self.data.to_numpy(dtype)), {}
+        matrix, times = np.empty(self.data.shape, dtype, order="F"), dict[int, str]()
+        for index, (name, column) in enumerate(self.series()):
+            kind, matrix[:, index] = values.to_numbers(name, column)
+            if kind != "numbers":
+                times[index] = kind
+        return torch.from_numpy(matrix), times
+
+    @property
+    def numbers(self) -> Tensor:
+        """The table as float32 or float64, with NaN where a value is missing. For reading only."""
+        return self._converted[0]
+
+    @property
+    def time_columns(self) -> dict[int, str]:
+        """The positions of the "dates" and "durations", which `numbers` gives in seconds."""
+        return self._converted[1]
+
+    def is_missing(self) -> Tensor:
+        """Where the table holds nothing."""
+        if isinstance(self.data, Tensor):
+            return self.data.isnan()
+        return torch.from_numpy(np.stack([values.is_missing(*pair) for pair in self.series()]).T)
+
+    def is_empty_row(self) -> Tensor:
+        """Whether each row holds nothing. Only those that begin with a gap are read to the end."""
+        is_empty = self.take([0]).is_missing()[:, 0].cpu()
+        rows = is_empty.nonzero()[:, 0].numpy()
+        if len(rows) > 0:
+            is_empty[rows] = self.holding(self._by_position[rows]).is_missing().all(1).cpu()
+        return is_empty
+
+    def summary(self) -> Summary:
+        """Summarise `numbers`. Raises if one is infinite."""
+        summary = summarise(self.numbers)
+        if ((summary.minimum == -np.inf) | (summary.maximum == np.inf)).any():
+            raise self.inf_error()
+        return summary
+
+    @contextlib.contextmanager
+    def naming_inf(self) -> Iterator[None]:
+        """Say where the Inf is that an op finds in `numbers`."""
+        try:
+            yield
+        except InfiniteValueError:
+            raise self.inf_error() from None
+
+    def inf_error(self) -> ValueError:
+        """The error that names an infinite value, of which there must be one."""
+        row, index = divmod(int(self.numbers.isinf().byte().argmax()), self.width)
+        return infinite_value(self.name(index), float(self.numbers.detach()[row, index]), row)
+
+    def like(self, result: Tensor) -> Any:
+        """`result` as a tensor if one came in, and else as an array."""
+        return result.to(self.data.device) if self.is_tensor else result.numpy()
+
+
+def infinite_value(name: str, value: float, row: int) -> ValueError:
+    """The error for Inf in a column."""
+    return ValueError(
+        f"column {name!r} holds {value} in row {row}: use NaN if the value is missing"
+    )
