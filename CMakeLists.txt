@@ -21,6 +21,9 @@ set(PYBIND11_FINDPYTHON ON)
 find_package(pybind11 CONFIG REQUIRED)
 
 # No torch header is included, so one build serves every torch version.
-pybind11_add_module(_cuda NO_EXTRAS csrc/bindings.cpp csrc/build_info.cu)
+pybind11_add_module(_cuda NO_EXTRAS csrc/bindings.cpp csrc/build_info.cu csrc/eigh.cu csrc/pca.cu)
+target_include_directories(_cuda PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_features(_cuda PRIVATE cxx_std_17 cuda_std_17)
+# Architectures compile side by side.
+target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--threads=0>)
 install(TARGETS _cuda DESTINATION mlfast)

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -10,5 +12,8 @@ std::pair<int, int> toolkit_version();
 
 // The compute capabilities that it was built for: 80 for sm_80, and so on.
 std::vector<int> architectures();
+
+// Why its kernels cannot run on the current device, if they cannot: a driver or GPU too old for it.
+std::optional<std::string> load_error();
 
 }  // namespace mlfast

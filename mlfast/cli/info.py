@@ -1,12 +1,12 @@
 """`mlfast info`."""
 
-import importlib
 import importlib.metadata
 import platform
 
 import torch
 
 import mlfast
+from mlfast.kernels.gpu import extension
 from mlfast.ops.availability import BACKENDS, SIMULATED, why_unusable
 
 _PACKAGES = ("torch", "numba", "numpy", "scikit-learn", "triton", "torchvision", "matplotlib")
@@ -21,11 +21,11 @@ def _version(package: str) -> str:
 
 def _cuda_extension() -> str:
     try:
-        extension = importlib.import_module("mlfast._cuda")
+        built = extension.load()
     except ModuleNotFoundError:
         return "not built: reinstall with nvcc on PATH"
-    targets = ", ".join(f"sm_{number}" for number in extension.architectures())
-    return "built with CUDA {}.{} for {}".format(*extension.toolkit_version(), targets)
+    targets = ", ".join(f"sm_{number}" for number in built.architectures())
+    return "built with CUDA {}.{} for {}".format(*built.toolkit_version(), targets)
 
 
 def _usability(backend: str) -> str:

@@ -7,6 +7,8 @@ import shutil
 
 import torch
 
+from mlfast.kernels.gpu import extension
+
 BACKENDS = ("numba", "triton", "cuda", "reference")
 
 #: GPU back ends that are simulated, and so also serve CPU tensors when they are asked for.
@@ -24,14 +26,20 @@ def _missing_for_triton(device: int) -> str | None:
 
 
 def _missing_for_cuda(device: int) -> str | None:
-    return "mlfast has no CUDA kernels yet"
+    try:
+        kernels = extension.load()
+    except ModuleNotFoundError:
+        return "its extension is not built"
+    with torch.cuda.device(device):
+        error = kernels.load_error()
+    return error and f"its extension does not load: {error}"
 
 
 @functools.cache
-def _missing(backend: str, device: int | None) -> str | None:
+def _missing(backend: str, device: int | None, is_simulated: bool) -> str | None:
     if backend == "triton" and importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
-    if backend in SIMULATED:
+    if is_simulated:
         return None
     if torch.version.cuda is None or not torch.cuda.is_available():
         return "torch finds no NVIDIA GPU"
@@ -41,7 +49,9 @@ def _missing(backend: str, device: int | None) -> str | None:
 
 def why_unusable(backend: str, device: int | None = None) -> str | None:
     """What keeps a back end from running, on the GPU of this index or else the current one."""
-    return _missing(backend, device) if backend in ("triton", "cuda") else None
+    if backend in ("numba", "reference"):
+        return None
+    return _missing(backend, device, backend in SIMULATED)
 
 
 # What `torch.compiler.assume_constant_result` does, without its slow import of the compiler.

@@ -2,13 +2,16 @@
 
 import cmath
 import math
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mlfast.kernels.eigh_sign import TIE_IN_EPS
-from mlfast.ops.backends import is_transformed, runs_kernel
+from mlfast.kernels.gpu import eigh as gpu_kernels
+from mlfast.ops import cusolver
+from mlfast.ops.backends import is_transformed, on_gpu, runs_kernel
 from mlfast.ops.checks import check_floating, check_tensors, is_readable
 from mlfast.ops.precision import full_precision, is_autocast, working_dtype
 from mlfast.ops.registry import kernel_op, needs_gradient, public_op
@@ -41,14 +44,20 @@ def _finite_triangles(a: Tensor) -> tuple[Tensor, Tensor | float]:
     return torch.where(factor[..., None] == 1, lower, 0), factor
 
 
+def _linalg(a: Tensor) -> ModuleType:
+    """torch's solvers, as they must be called for these matrices."""
+    return cusolver if a.is_cuda and a.numel() != 0 else torch.linalg
+
+
 def _solve_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
     lower, factor = _finite_triangles(a)
     try:
-        values, vectors = torch.linalg.eigh(lower)
+        values, vectors = _linalg(a).eigh(lower)
     except torch.linalg.LinAlgError:  # in float32, LAPACK can fail to converge on low ranks
-        values, vectors = (part.to(a.dtype) for part in torch.linalg.eigh(lower.double()))
+        values, vectors = (part.to(a.dtype) for part in _linalg(a).eigh(lower.double()))
     signs = leading_signs(vectors.mT)[..., 0] * factor
-    return values * factor, vectors.mul_(signs[..., None, :])
+    # Forward mode refuses a function whose result is a view.
+    return values * factor, vectors.mul_(signs[..., None, :]).detach()
 
 
 def _gaps(values: Tensor, ties_in_eps: int) -> tuple[Tensor, Tensor]:
@@ -149,6 +158,11 @@ def _solve_cpu(a: Tensor, wants_vectors: bool) -> tuple[Tensor, Tensor]:
     return values, rows.mT.detach()
 
 
+def _solve_gpu(a: Tensor, wants_vectors: bool) -> tuple[Tensor, Tensor]:
+    values, rows = gpu_kernels.eigh(a, wants_vectors)  # no second chance, which would need a wait
+    return values, rows.mT.detach()
+
+
 def _eigh_fake(a: Tensor) -> tuple[Tensor, Tensor]:
     n = a.shape[-1]
     return a.new_empty(a.shape[:-1]), a.new_empty_strided(a.shape, (n * n, 1, n))
@@ -158,6 +172,7 @@ _eigh = kernel_op(
     "_eigh",
     "(Tensor a) -> (Tensor, Tensor)",
     cpu=lambda a: _solve_cpu(a, wants_vectors=True),
+    gpu=lambda a: _solve_gpu(a, wants_vectors=True),
     fake=_eigh_fake,
     setup_context=_setup_context,
     backward=_backward,
@@ -166,14 +181,20 @@ _eigvalsh = kernel_op(
     "_eigvalsh",
     "(Tensor a) -> Tensor",
     cpu=lambda a: _solve_cpu(a, wants_vectors=False)[0],
+    gpu=lambda a: _solve_gpu(a, wants_vectors=False)[0],
     fake=lambda a: a.new_empty(a.shape[:-1]),
 )
 
 
-def _kernel_wins(a: Tensor) -> bool:
-    """A group of lanes costs the same however few of them are filled."""
+def _runs_kernel(op: str, a: Tensor) -> bool:
     n = a.shape[-1]
-    return n <= 32 or (n <= 256 and a.numel() >= n * n * (n // 12))
+    if on_gpu(a):
+        obstacle = "the matrices are too large" if n > gpu_kernels.LARGEST_MATRIX else None
+        return runs_kernel(op, a, obstacle=obstacle, gpu="cuda")
+    # A group of lanes costs the same however few of them are filled.
+    return runs_kernel(
+        op, a, wins=n <= 32 or (n <= 256 and a.numel() >= n * n * (n // 12)), gpu="cuda"
+    )
 
 
 def check_square(A: Tensor) -> None:
@@ -227,11 +248,11 @@ def eigh(A: Tensor, UPLO: str = "L") -> tuple[Tensor, Tensor]:
     tensor([1.5000, 3.5000])
     """
     a = _lower(A, UPLO)
-    if runs_kernel("eigh", a, wins=_kernel_wins(a)):
+    if _runs_kernel("eigh", a):
         values, vectors = _eigh(a.reshape(-1, *a.shape[-2:]))
         values, vectors = values.view(a.shape[:-1]), vectors.mT.view(a.shape).mT
     elif a.numel() == 0 or a.is_complex():
-        values, vectors = torch.linalg.eigh(a)
+        values, vectors = _linalg(a).eigh(a)
     else:
         values, vectors = (differentiable(_Reference, _ReferenceWithJvp)).apply(a)
     return torch.return_types.linalg_eigh((_as_result(values, A), _as_result(vectors, A)))  # type: ignore[attr-defined]
@@ -243,14 +264,14 @@ def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
     a = _lower(A, UPLO)
     if needs_gradient(a) or is_transformed() or a.numel() == 0:
         return eigh(A, UPLO)[0]
-    if runs_kernel("eigvalsh", a, wins=_kernel_wins(a)):
+    if _runs_kernel("eigvalsh", a):
         return _as_result(_eigvalsh(a.reshape(-1, *a.shape[-2:])).view(a.shape[:-1]), A)
     lower, factor = _finite_triangles(a)
-    return _as_result(torch.linalg.eigvalsh(lower) * factor, A)
+    return _as_result(_linalg(a).eigvalsh(lower) * factor, A)
 
 
 @public_op('(Tensor A, str UPLO="L") -> (Tensor, Tensor, Tensor)')
 def eigh_ex(A: Tensor, UPLO: str = "L") -> tuple[Tensor, Tensor, Tensor]:
-    """`eigh`, and an int32 status for each matrix: 0 if it was solved, 1 if it is not finite."""
+    """`eigh`, and an int32 status for each matrix: 0 if it was solved, 1 if it got NaN."""
     values, vectors = eigh(A, UPLO)
     return values, vectors, values.isnan().any(-1).int()

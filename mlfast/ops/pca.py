@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from mlfast.ops.backends import runs_kernel
+from mlfast.kernels.gpu import eigh as gpu_kernels
+from mlfast.ops.backends import on_gpu, runs_kernel
 from mlfast.ops.checks import check_count, is_readable
 from mlfast.ops.covariance import Observations, check_observations, moments
 from mlfast.ops.eigh import eigh, leading_signs
@@ -44,6 +45,13 @@ _gram = kernel_op(
     cpu=_gram_cpu,
     fake=lambda x, _: x.new_empty(x.shape[0], x.shape[1], x.shape[1]),
 )
+_small_pca = kernel_op(
+    "_small_pca",
+    "(Tensor x, Tensor? shares, Tensor origins, Tensor divisors, SymInt k)"
+    " -> (Tensor, Tensor, Tensor)",
+    gpu=gpu_kernels.pca,
+    fake=lambda x, shares, origins, divisors, k: gpu_kernels.empty_pca(x, k),
+)
 
 
 def _few_pairs_win(matrices: Tensor, k: int) -> bool:
@@ -68,7 +76,30 @@ def leading_pairs(matrices: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values[..., -k:].flip(-1), vectors.mT[..., -k:, :].flip(-2)
 
 
+def _one_kernel_obstacle(data: Observations) -> str | None:
+    n, d = data.x.shape[-2:]
+    if n > gpu_kernels.MOST_OBSERVATIONS or d > gpu_kernels.MOST_FEATURES:
+        return "the problems are too large for one kernel"
+    return "a gradient needs every pair" if needs_gradient(data.x, data.shares) else None
+
+
+def _in_one_kernel(data: Observations, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    *batch, n, d = data.x.shape
+    components, variances, mean = _small_pca(
+        data.x.reshape(-1, n, d),
+        None if data.shares is None else data.shares.reshape(-1, n),
+        data.origin().reshape(-1, d),
+        data.divisors().reshape(-1),
+        k,
+    )
+    return components.view(*batch, k, d), variances.view(*batch, k), mean.view(*batch, d)
+
+
 def _through_covariance(data: Observations, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    if on_gpu(data.x) and runs_kernel(
+        "pca", data.x, data.shares, obstacle=_one_kernel_obstacle(data), gpu="cuda"
+    ):
+        return _in_one_kernel(data, k)
     offset, matrix = moments(data)
     variances, components = leading_pairs(matrix.to(working_dtype(data.x)), k)
     return components, variances, data.origin() + offset
@@ -174,4 +205,4 @@ def pca(x: Tensor, k: int, *, weights: Tensor | None = None) -> tuple[Tensor, Te
         _through_covariance(data, k) if d <= n else through_gram_matrix(data, k)[:3]
     )
     dtype = result_dtype(x)
-    return components.to(dtype), variances.clamp(min=0).to(dtype), mean.to(dtype)
+    return components.to(dtype), variances.clamp(min=0).to(dtype), mean.to(dtype).contiguous()

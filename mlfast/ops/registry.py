@@ -81,8 +81,7 @@ def kernel_op(
     _library.define(name + schema)
     if gpu is not None:
         _library.impl(name, _on_own_device(gpu), "CUDA")
-        if SIMULATED:
-            cpu = _or_simulated(cpu or gpu, gpu)
+        cpu = gpu if cpu is None else _or_simulated(cpu, gpu)
     if cpu is not None:
         _library.impl(name, cpu, "CPU")
     op = getattr(torch.ops.mlfast, name).default

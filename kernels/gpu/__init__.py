@@ -1,0 +1,1 @@
+"""GPU kernels: those written in Triton, and the launchers of the CUDA extension."""
