@@ -16,7 +16,7 @@ def assert_near(actual, expected, slack=1):
             assert_near(*pair, slack)
         return
     tolerance = slack * TOLERANCE[actual.dtype]
-    actual, expected = actual.detach().double(), expected.detach().double()
+    actual, expected = (side.detach().to("cpu", torch.float64) for side in (actual, expected))
     assert actual.shape == expected.shape
     finite = expected.isfinite()
     torch.testing.assert_close(actual[~finite], expected[~finite], equal_nan=True)

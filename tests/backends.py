@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import mlfast
-from mlfast.kernels.cpu import threads
+from mlfast.kernels.gpu import extension
 
 ROOT = Path(__file__).parents[1]
 
@@ -22,6 +22,10 @@ def _launch_points(backend):
 
         kinds = jit.JITFunction, interpreter.InterpretedFunction
         return [(kind, "run", lambda kernel: kernel.fn.__name__) for kind in kinds]
+    if backend == "cuda":
+        return [(extension, "launch", str)]
+    from mlfast.kernels.cpu import threads
+
     return [(threads.Job, "run", lambda job: job.kernel.__name__)]
 
 

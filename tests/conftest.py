@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.backends import on_backend
+from tests.gpu.marker import pytest_runtest_makereport, pytest_runtest_setup  # noqa: F401
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=40, database=None

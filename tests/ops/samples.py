@@ -33,6 +33,7 @@ class Op:
     is_random: bool = False
     is_symmetric: bool = False  # the first tensor is, so derivatives are taken among such
     ambiguous: Callable | None = None  # outputs so near a kink that either gradient is right
+    gpu: str | None = None  # the back end of its GPU kernel
 
     def __call__(self, tensors, options, namespace=ops):
         if self.is_symmetric:
@@ -67,8 +68,8 @@ def stock_conv2d_relu(pool=None, pool_size=2, **arguments):
     return pools[pool](activation, pool_size) if pool else activation
 
 
-def conv_kinks(pool=None, pool_size=2, **arguments):
-    sums, margin = _conv_sums(**arguments), 1e-4
+def conv_kinks(pool=None, pool_size=2, margin=1e-4, **arguments):
+    sums = _conv_sums(**arguments)
     near_kink = sums.abs() < margin
     if pool is None:
         return near_kink
@@ -234,6 +235,8 @@ _PCA = {
     "wide, many rows": lambda: _observations(1, 130, 700, k=2, spikes=30),
     "wide": lambda: _observations(3, 12, 30, k=2),
     "weighted": lambda: _observations(3, 50, 6, weighted=True, k=6),
+    "point clouds": lambda: _observations(5, 9, 33, 3, k=3),
+    "point clouds, weighted": lambda: _observations(37, 20, 4, weighted=True, k=1),
     "wide, weighted": lambda: _observations(3, 10, 14, weighted=True, k=2),
 }
 
@@ -286,26 +289,28 @@ _OTHER_CHAINS = {
     "potts": _potts_chains,
 }
 
+_EIGENPROBLEM = {"slack": EIGENVECTOR_SLACK, "gpu": "cuda"}
+
 OPS = [
-    Op("conv2d_relu", _CONV, stock_conv2d_relu, ambiguous=conv_kinks),
-    Op("conv2d", _PLAIN_CONV, F.conv2d),
-    Op("conv1d_relu", _CONV_1D, _stock_conv1d_relu),
-    Op("covariance", _COVARIANCE, _stock_covariance),
-    Op("eigh", _EIGH, _stock_eigh, slack=EIGENVECTOR_SLACK, is_symmetric=True),
+    Op("conv2d_relu", _CONV, stock_conv2d_relu, ambiguous=conv_kinks, gpu="triton"),
+    Op("conv2d", _PLAIN_CONV, F.conv2d, gpu="triton"),
+    Op("conv1d_relu", _CONV_1D, _stock_conv1d_relu, gpu="triton"),
+    Op("covariance", _COVARIANCE, _stock_covariance, gpu="triton"),
+    Op("eigh", _EIGH, _stock_eigh, is_symmetric=True, **_EIGENPROBLEM),
     Op(
         "eigvalsh",
         _EIGH,
         lambda **arguments: _stock_eigh(**arguments)[0],
-        slack=EIGENVECTOR_SLACK,
         is_symmetric=True,
+        **_EIGENPROBLEM,
     ),
-    Op("sqrtm", _POSITIVE, _stock_matrix_function(torch.sqrt), slack=EIGENVECTOR_SLACK),
-    Op("invsqrtm", _POSITIVE, _stock_matrix_function(torch.rsqrt), slack=EIGENVECTOR_SLACK),
-    Op("logm", _POSITIVE, _stock_matrix_function(torch.log), slack=EIGENVECTOR_SLACK),
-    Op("expm", _POSITIVE, lambda A: torch.matrix_exp((A + A.mT) / 2), slack=EIGENVECTOR_SLACK),
-    Op("clamp_eigenvalues", _CLAMPED, _stock_matrix_function(torch.clamp), slack=EIGENVECTOR_SLACK),
-    Op("pca", _PCA, _stock_pca, slack=EIGENVECTOR_SLACK),
-    Op("gibbs", _rbm_samples(steps=2) | _OTHER_CHAINS, is_random=True),
+    Op("sqrtm", _POSITIVE, _stock_matrix_function(torch.sqrt), **_EIGENPROBLEM),
+    Op("invsqrtm", _POSITIVE, _stock_matrix_function(torch.rsqrt), **_EIGENPROBLEM),
+    Op("logm", _POSITIVE, _stock_matrix_function(torch.log), **_EIGENPROBLEM),
+    Op("expm", _POSITIVE, lambda A: torch.matrix_exp((A + A.mT) / 2), **_EIGENPROBLEM),
+    Op("clamp_eigenvalues", _CLAMPED, _stock_matrix_function(torch.clamp), **_EIGENPROBLEM),
+    Op("pca", _PCA, _stock_pca, **_EIGENPROBLEM),
+    Op("gibbs", _rbm_samples(steps=2) | _OTHER_CHAINS, is_random=True, gpu="triton"),
     Op(
         "free_energy",
         _rbm_samples() | {"gaussian": lambda: _rbm(9, 70, 5, units="gaussian")},

@@ -1,10 +1,14 @@
-"""Matrices on which eigensolvers fail."""
+"""Matrices on which eigensolvers fail, and how to tell."""
+
+import math
 
 import torch
 
 from tests.ops.samples import randn, with_spectrum
 
 COUNT = 20
+# Each size that a GPU thread solves alone, and both ends of each capacity of a team.
+KERNEL_SIZES = [*range(1, 10), 16, 17, 24, 25, 32]
 
 
 def _rotated(values):
@@ -48,3 +52,20 @@ HARD_SPECTRA = {
     "zero diagonal": lambda n: _tridiagonal(torch.zeros(n), torch.ones(n - 1)),
     "barely coupled": lambda n: _tridiagonal(torch.zeros(n), 1e-12 ** (torch.arange(n - 1) % 2)),
 }
+
+
+def errors(matrices, values, vectors):
+    """The worst relative residual, and the worst loss of orthogonality."""
+    a, values, vectors = matrices.double(), values.double(), vectors.double()
+    size = a.norm(dim=(-2, -1)).clamp(min=1e-300)
+    residual = (a @ vectors - vectors * values[..., None, :]).norm(dim=(-2, -1)) / size
+    skew = (vectors.mT @ vectors - torch.eye(a.shape[-1])).norm(dim=(-2, -1))
+    return torch.stack((residual.max(), skew.max() / math.sqrt(a.shape[-1])))
+
+
+def assert_as_good_as_lapack(matrices, values, vectors):
+    """Require ascending values, and `errors` within four times LAPACK's."""
+    eps = torch.finfo(matrices.dtype).eps
+    lapack = errors(matrices, *torch.linalg.eigh(matrices)).clamp(min=eps)
+    assert (errors(matrices, values, vectors) <= 4 * lapack).all()
+    assert (values.diff() >= 0).all()

@@ -6,70 +6,27 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 import mlfast
 from tests.accuracy import assert_identical, assert_near
 from tests.backends import launches, on_backend, thread_count
+from tests.ops.calls import (
+    DIFFERENTIABLE,
+    RELAYOUTS,
+    KernelCalls,
+    as_function,
+    batched_names,
+    doubled,
+    each,
+    each_sample,
+    gradients,
+    leaves,
+    make,
+    run,
+    values_and_gradients,
+)
 from tests.ops.samples import OPS
-
-DIFFERENTIABLE = [op for op in OPS if not op.is_random]
-CONSTANTS = {"weights"}  # the kernels give these no gradient
-
-
-def each(ops):
-    return pytest.mark.parametrize("op", ops, ids=lambda op: op.name)
-
-
-def each_sample(ops):
-    cases = [pytest.param(op, name, id=f"{op.name}-{name}") for op in ops for name in op.samples]
-    return pytest.mark.parametrize(("op", "name"), cases)
-
-
-def make(op, name="tiny", dtype=torch.float64, grad=False):
-    sample = op.samples[name]()
-    tensors = {key: tensor.to(dtype) for key, tensor in sample.tensors.items()}
-    return (leaves(tensors) if grad and not op.is_random else tensors), sample.options
-
-
-def leaves(tensors):
-    return {key: t.detach().requires_grad_(key not in CONSTANTS) for key, t in tensors.items()}
-
-
-def doubled(tensors):
-    return {key: tensor.detach().double() for key, tensor in tensors.items()}
-
-
-def run(op, tensors, options, **kwargs):
-    torch.manual_seed(1)
-    return op(tensors, options, **kwargs)
-
-
-def gradients(outputs, tensors, cotangents):
-    inputs = [tensor for tensor in tensors.values() if tensor.requires_grad]
-    return torch.autograd.grad(outputs, inputs, [c.to(outputs[0].dtype) for c in cotangents])
-
-
-def values_and_gradients(op, tensors, options, function=None):
-    torch.manual_seed(1)
-    outputs = (function or op)(tensors, options)
-    if op.is_random:
-        return outputs
-    return *outputs, *gradients(outputs, tensors, [torch.randn(out.shape) for out in outputs])
-
-
-def as_function(op, tensors, options):
-    """The op as a function of its tensors, by position."""
-    return lambda *values: op(dict(zip(tensors, values, strict=True)), options)
-
-
-def batched_names(tensors):
-    return [
-        key for index, key in enumerate(tensors) if index == 0 or key in ("residual", "weights")
-    ]
-
 
 # Values
 
@@ -102,21 +59,8 @@ def test_gradients_match_float64(op, name, dtype, backend):
     assert_near(actual, gradients(expected, exact, cotangents), op.slack)
 
 
-def _reversed_axes(tensor):
-    axes = list(reversed(range(tensor.ndim)))
-    return tensor.permute(axes).contiguous().permute(axes)
-
-
-def _with_gaps(tensor):
-    return torch.stack((torch.full_like(tensor, torch.nan), tensor), -1)[..., 1]
-
-
-def _channels_last(tensor):
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
-
-
 @pytest.mark.kernel
-@pytest.mark.parametrize("relayout", [_reversed_axes, _with_gaps, _channels_last])
+@pytest.mark.parametrize("relayout", RELAYOUTS)
 @each_sample(OPS)
 def test_strides_change_no_value(op, name, relayout):
     tensors, options = make(op, name, grad=True)
@@ -200,17 +144,6 @@ def test_first_and_second_derivatives(op, backend):
     assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
 
 
-class _KernelCalls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.namespace == "mlfast":
-            self.calls.append((function, args))
-        return function(*args, **(kwargs or {}))
-
-
 @each(OPS)
 def test_opcheck_of_the_public_op(op):
     tensors, options = make(op, grad=True)
@@ -230,17 +163,9 @@ def test_opcheck_of_the_public_op(op):
 @each(OPS)
 def test_opcheck_of_the_kernel_ops(op):
     tensors, options = make(op, grad=True)
-    with mlfast.use_backend("numba"), _KernelCalls() as recorder:
+    with mlfast.use_backend("numba"), KernelCalls() as recorder:
         values_and_gradients(op, tensors, options)
-    assert recorder.calls
-    for function, args in recorder.calls:
-        in_forward = "gradient" not in function.name()
-        fresh = tree_map_only(
-            torch.Tensor,
-            lambda t, keep=in_forward: t.detach().requires_grad_(keep and t.requires_grad),
-            args,
-        )
-        torch.library.opcheck(function, fresh)
+    recorder.opcheck()
 
 
 @each(OPS)
@@ -335,7 +260,7 @@ def test_sees_writes_that_leave_the_version_unchanged(op, name, backend):
 @each_sample(OPS)
 def test_thread_count_changes_no_bit(op, name):
     tensors, options = make(op, name, torch.float32, grad=True)
-    with on_backend("numba"), _KernelCalls() as recorder:
+    with on_backend("numba"), KernelCalls() as recorder:
         values_and_gradients(op, tensors, options)
     for function, args in recorder.calls:
         with thread_count(1):

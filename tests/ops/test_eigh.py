@@ -11,16 +11,7 @@ from mlfast.kernels.cpu.eigh.leading import leading_pairs
 from tests.accuracy import TOLERANCE, assert_identical, assert_near
 from tests.backends import on_backend
 from tests.ops.samples import with_spectrum
-from tests.ops.spectra import HARD_SPECTRA
-
-
-def errors(matrices, values, vectors):
-    """The worst relative residual, and the worst loss of orthogonality."""
-    a, values, vectors = matrices.double(), values.double(), vectors.double()
-    size = a.norm(dim=(-2, -1)).clamp(min=1e-300)
-    residual = (a @ vectors - vectors * values[..., None, :]).norm(dim=(-2, -1)) / size
-    skew = (vectors.mT @ vectors - torch.eye(a.shape[-1])).norm(dim=(-2, -1))
-    return torch.stack((residual.max(), skew.max() / math.sqrt(a.shape[-1])))
+from tests.ops.spectra import HARD_SPECTRA, assert_as_good_as_lapack, errors
 
 
 @pytest.mark.kernel
@@ -29,9 +20,7 @@ def errors(matrices, values, vectors):
 def test_hard_spectra_within_four_times_lapack(spectrum, n, dtype):
     matrices = HARD_SPECTRA[spectrum](n).to(dtype)
     values, rows = solver.eigh(matrices)  # the kernel itself, with no second chance
-    lapack = errors(matrices, *torch.linalg.eigh(matrices)).clamp(min=torch.finfo(dtype).eps)
-    assert (errors(matrices, values, rows.mT) <= 4 * lapack).all()
-    assert (values.diff() >= 0).all()
+    assert_as_good_as_lapack(matrices, values, rows.mT)
 
 
 @pytest.mark.parametrize("scale", [1e-37, 1e-20, 1e30, 1e37])
