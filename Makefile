@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+REPORT ?= build/gpu-report.md
+MINUTES ?= 8
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/mlfast demo --out plots
@@ -19,10 +21,14 @@ lint: $(VENV)/installed
 # The two variables would hold NumPy's BLAS, a peer, to an older instruction set.
 benchmark: $(VENV)/installed
 	mkdir -p build
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/pytest benchmarks --benchmark-quiet --benchmark-json build/benchmarks.json -k "$(ONLY)"
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/pytest benchmarks --ignore benchmarks/gpu --benchmark-quiet --benchmark-json build/benchmarks.json -k "$(ONLY)"
 	$(BIN)/python -m benchmarks.report build/benchmarks.json docs
 
-$(VENV)/installed: pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+# Installs and downloads nothing: it builds with, and runs on, the packages that $(PYTHON) has.
+gpu-check:
+	$(PYTHON) .ci/gpu_check.py --report "$(REPORT)" --minutes $(MINUTES)
+
+$(VENV)/installed: pyproject.toml CMakeLists.txt $(wildcard csrc/* csrc/*/*)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[dev]" pybind11
 	touch $@

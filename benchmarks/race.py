@@ -1,10 +1,13 @@
 """Times mlfast and its peers on the same work, after checking that they agree."""
 
 import ctypes
+import functools
 import re
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -48,6 +51,16 @@ def _turn(run):
     return statistics.median(seconds)
 
 
+class Meter(NamedTuple):
+    """How to measure a contender on one kind of device."""
+
+    timer: Callable  # returns a function that gives the contender a turn, and its seconds per call
+    peak_memory: Callable
+
+
+CPU = Meter(lambda run: functools.partial(_turn, run), _peak_memory)
+
+
 def race(
     benchmark,
     table,
@@ -59,6 +72,7 @@ def race(
     flops=None,
     mean=None,
     rounds=_ROUNDS,
+    meter=CPU,
 ):
     """Record the median time of each of `contenders`, a dict of functions that includes `OURS`.
 
@@ -71,11 +85,12 @@ def race(
         (agree or same_values())(results[OURS], results[name])
     del results
 
+    timers = {name: meter.timer(run) for name, run in contenders.items()}
     turns = {name: [] for name in contenders}
 
     def one_round():
-        for name, run in contenders.items():
-            turns[name].append(_turn(run))
+        for name, timer in timers.items():
+            turns[name].append(timer())
 
     benchmark.pedantic(one_round, rounds=rounds)
     seconds = {name: statistics.median(values) for name, values in turns.items()}
@@ -88,5 +103,5 @@ def race(
         mean=mean,
         seconds=seconds,
         peer=peer,
-        memory={name: _peak_memory(contenders[name]) for name in (OURS, peer)},
+        memory={name: meter.peak_memory(contenders[name]) for name in (OURS, peer)},
     )

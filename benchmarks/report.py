@@ -6,55 +6,15 @@ Usage: python -m benchmarks.report RESULTS.json DOCS_FOLDER
 import importlib.metadata
 import json
 import re
-import statistics
 import sys
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks.race import OURS
 from benchmarks.roofline import peak_flops
+from benchmarks.tables import tables
 from mlfast.kernels.cpu.target import CPU_NAME, VECTOR_BITS
-
-_HEADER = """\
-| Work | mlfast | Fastest peer | Speed-up | Target | Of peak | Memory, ours / peer's |
-| --- | ---: | --- | ---: | ---: | ---: | ---: |"""
-
-
-def _duration(seconds):
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
-
-
-def _ratio(result):
-    return result["seconds"][result["peer"]] / result["seconds"][OURS]
-
-
-def _verdict(ratio, target):
-    goal = f"{target:g}×" + " **missed**" * (ratio < target) if target else ""
-    return f"{ratio:.2f}×" + " **loss**" * (ratio < 1), goal
-
-
-def _mean_rows(results):
-    for name, target in dict.fromkeys(
-        tuple(result["mean"]) for result in results if result["mean"]
-    ):
-        ratio = statistics.geometric_mean(_ratio(r) for r in results if r["mean"] == [name, target])
-        yield f"| {name}, geometric mean | | | {' | '.join(_verdict(ratio, target))} | | |"
-
-
-def _row(result, peak):
-    ours, peer = result["seconds"][OURS], result["peer"]
-    cells = (
-        result["work"],
-        _duration(ours),
-        f"{_duration(result['seconds'][peer])}, {peer}",
-        *_verdict(_ratio(result), result["target"]),
-        f"{result['flops'] / ours / peak:.0%}" if result["flops"] else "",
-        " / ".join(f"{max(result['memory'][name], 0) / 2**20:.0f}" for name in (OURS, peer))
-        + " MiB",
-    )
-    return f"| {' | '.join(cells)} |"
 
 
 def _machine(run, peak):
@@ -93,15 +53,10 @@ def _chart(page):
 
 def main(results_path, docs):
     run, peak = json.loads(results_path.read_text()), peak_flops()
-    tables = {}
-    for result in (benchmark["extra_info"] for benchmark in run["benchmarks"]):
-        tables.setdefault(result["table"], []).append(result)
-
     path = docs / "benchmarks.md"
     page = _replace_block(path.read_text(), "machine", _machine(run, peak))
-    for name, results in tables.items():
-        lines = [_HEADER, *(_row(result, peak) for result in results), *_mean_rows(results)]
-        page = _replace_block(page, name, "\n".join(lines))
+    for name, table in tables(run, peak).items():
+        page = _replace_block(page, name, table)
     path.write_text(page)
     _chart(page).savefig(docs / "benchmarks.png", dpi=90)
 

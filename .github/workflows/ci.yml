@@ -19,3 +19,16 @@ jobs:
           python-version: "3.11"
           cache: pip
       - run: .ci/run
+
+  # The runner above has no nvcc, and so also shows that mlfast installs without it.
+  nvcc:
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    container: nvidia/cuda:13.0.1-devel-ubuntu24.04
+    env:
+      CUDAFLAGS: -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error
+    steps:
+      - run: apt-get update && apt-get install --yes git python3-dev python3-pip
+      - uses: actions/checkout@v4
+      - run: pip wheel --no-deps --wheel-dir dist .
+      - run: python3 -m zipfile --list dist/*.whl | grep mlfast/_cuda

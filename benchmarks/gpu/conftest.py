@@ -1,0 +1,1 @@
+from tests.gpu.marker import pytest_runtest_makereport, pytest_runtest_setup  # noqa: F401
