@@ -111,7 +111,7 @@ def sanitize(tool: str, deadline: float) -> Stage:
     options, tests = SANITIZERS[tool]
     sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *options]
     # Libraries probe the driver with calls that fail, and torch's allocator would hide overruns.
-    command = [*sanitizer, "--report-api-errors=no", "--target-processes=all", *TESTS, *tests]
+    command = [*sanitizer, "--report-api-errors=no", "--launch-timeout=0", *TESTS, *tests]
     return run(tool, command, deadline, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
 

@@ -24,6 +24,8 @@ def _cuda_extension() -> str:
         built = extension.load()
     except ModuleNotFoundError:
         return "not built: reinstall with nvcc on PATH"
+    except ImportError as error:
+        return f"does not load: {error}"
     targets = ", ".join(f"sm_{number}" for number in built.architectures())
     return "built with CUDA {}.{} for {}".format(*built.toolkit_version(), targets)
 

@@ -27,12 +27,13 @@ def _missing_for_triton(device: int) -> str | None:
 
 def _missing_for_cuda(device: int) -> str | None:
     try:
-        kernels = extension.load()
+        with torch.cuda.device(device):
+            problem = extension.load().load_error()
     except ModuleNotFoundError:
         return "its extension is not built"
-    with torch.cuda.device(device):
-        error = kernels.load_error()
-    return error and f"its extension does not load: {error}"
+    except ImportError as error:
+        problem = str(error)
+    return problem and f"its extension does not load: {problem}"
 
 
 @functools.cache

@@ -67,6 +67,11 @@ def on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda or _request.backend in SIMULATED
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which in torch 2.11 is also true under torch.compile."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_transformed() -> bool:
     """Whether something is at work that needs standard operators.
 
@@ -75,7 +80,7 @@ def is_transformed() -> bool:
     return (
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch.compiler.is_exporting()
+        or is_exporting()
         or torch.jit.is_tracing()
     )
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from mlfast.ops.backends import is_exporting
+
 # cuSOLVER refuses batches from about 32,000 on, and its workspace is many times the input.
 _MOST_MATRICES = 1 << 13
 _MOST_ENTRIES = 1 << 26
@@ -15,7 +17,7 @@ def _scaled_chunks(a: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
     tiny = torch.finfo(a.dtype).tiny
     scales = lower.detach().abs().amax((1, 2)).clamp(tiny, 1 / tiny).log2().floor().exp2()[:, None]
     scaled, most = lower / scales[..., None], max(1, min(_MOST_MATRICES, _MOST_ENTRIES // (n * n)))
-    if torch.compiler.is_exporting() or scaled.shape[0] <= most:  # an export's batch may vary
+    if is_exporting() or scaled.shape[0] <= most:  # an export's batch may vary
         return (scaled,), scales
     return scaled.split(most), scales
 

@@ -9,7 +9,7 @@ import mlfast
 from mlfast import ops
 from mlfast.kernels.gpu.eigh import LARGEST_MATRIX, eigh
 from tests.accuracy import EIGENVECTOR_SLACK, assert_identical, assert_near
-from tests.backends import on_backend
+from tests.backends import launches, on_backend
 from tests.ops.samples import with_spectrum
 from tests.ops.spectra import HARD_SPECTRA, KERNEL_SIZES, assert_as_good_as_lapack
 
@@ -103,7 +103,8 @@ def test_size_without_a_kernel_is_refused(kernel_device):
 @pytest.mark.gpu
 def test_allocates_only_its_results():
     matrices = torch.randn(210_000, 3, 3, device="cuda")
-    torch.cuda.reset_peak_memory_stats()
-    results = ops.eigh(matrices)
-    assert all(result.isfinite().all() for result in map(torch.Tensor.cpu, results))
-    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    with launches("cuda") as names:
+        results = ops.eigh(matrices)
+    assert names == ["eigh"]
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == len(results)

@@ -1,0 +1,62 @@
+"""Which path CUDA tensors take by default. Fake tensors show that without a GPU."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from mlfast import ops
+from mlfast.ops import availability
+from tests.ops.calls import KernelCalls
+
+pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="torch was built without CUDA")
+
+CALLS = {
+    "small eigh": (ops.eigh, [(1, 32, 32)], ["_eigh"]),
+    "large eigh": (ops.eigh, [(20_000, 33, 33)], []),
+    "eigvalsh": (ops.eigvalsh, [(9, 3, 3)], ["_eigvalsh"]),
+    "point clouds": (lambda x: ops.pca(x, 2), [(9, 32, 3)], ["_small_pca"]),
+    "no GPU kernel": (ops.free_energy, [(9999, 784), (784, 256), (784,), (256,)], []),
+}
+
+
+def kernel_ops(function, shapes, missing=None):
+    with mock.patch.object(availability, "_missing", return_value=missing), FakeTensorMode():
+        tensors = [torch.empty(shape, device="cuda:0") for shape in shapes]
+        with KernelCalls() as recorder:
+            function(*tensors)
+    return [op.name().removeprefix("mlfast::") for op, _ in recorder.calls]
+
+
+@pytest.mark.parametrize(("function", "shapes", "expected"), CALLS.values(), ids=CALLS)
+def test_default_path(function, shapes, expected):
+    assert kernel_ops(function, shapes) == expected
+    assert kernel_ops(function, shapes, missing="its extension is not built") == []
+
+
+def test_compiler_takes_the_same_path():
+    graphs = []
+
+    def record(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    with mock.patch.object(availability, "_missing", return_value=None), FakeTensorMode():
+        torch.compile(ops.eigh, fullgraph=True, backend=record)(
+            torch.empty(9, 3, 3, device="cuda:0")
+        )
+    assert "mlfast._eigh" in graphs[0]
+
+
+@pytest.mark.parametrize(
+    ("load", "message"),
+    [
+        ({"side_effect": ModuleNotFoundError}, "not built"),
+        ({"side_effect": ImportError("old libstdc++")}, "does not load: old libstdc++"),
+        ({"return_value": mock.Mock(load_error=lambda: "old driver")}, "does not load: old driver"),
+    ],
+)
+def test_unusable_extension_is_explained(load, message):
+    with mock.patch.object(availability.extension, "load", **load), mock.patch("torch.cuda.device"):
+        assert message in availability._missing_for_cuda(0)
