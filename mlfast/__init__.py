@@ -7,7 +7,7 @@ from mlfast import models, nn, ops
 from mlfast.nn import freeze, fuse, fusion_report
 from mlfast.ops.backends import use_backend
 from mlfast.storage import load, save
-from mlfast.training import EarlyStopping, History, Trainer
+from mlfast.training import EarlyStopping, History, Trainer, select, split
 
 if TYPE_CHECKING:
     from mlfast import preprocessing
@@ -30,6 +30,8 @@ __all__ = [
     "ops",
     "preprocessing",
     "save",
+    "select",
+    "split",
     "use_backend",
 ]
 

@@ -18,7 +18,7 @@ from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.copy import clear, copy_stack
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.replay import temporary
-from mlfast.kernels.cpu.simd import VectorType, broadcast, coerce, lanes, shuffle
+from mlfast.kernels.cpu.simd import VectorType, broadcast, coerce, lanes, shuffle, sum_lanes
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, strided, vectors
@@ -26,6 +26,7 @@ from mlfast.kernels.cpu.view import View, strided, vectors
 PANEL_REGISTERS = 2
 TALL_TILE = 6
 SHORT_TILE = 4  # with tall tiles, covers every even number of rows from 4 up
+DOT_ROWS = 4  # by 3 columns, these too are 12 accumulators
 
 
 def panel_width(dtype: torch.dtype) -> int:
@@ -113,6 +114,39 @@ def multiply(left: View, panel: View, out: View, accumulate: bool) -> None:
     """`multiply_sum` with one term."""
     lefts = strided(left, (1, *left.shape), (0, *left.strides))
     multiply_sum(lefts, strided(panel, (1, len(panel)), (0, panel.strides[0])), out, accumulate)
+
+
+def _tile_of_dots(columns: int) -> Callable[[View, View, View], None]:
+    @jit
+    def dots(left: View, right: View, out: View) -> None:
+        tile = tuple(broadcast(0, left) for _ in range(DOT_ROWS * columns))
+        for k in range(left.shape[1]):
+            tile = tuple(
+                tile[i] + left[i // columns, k] * right[i % columns, k]
+                for i in range(DOT_ROWS * columns)
+            )
+        for i in unrolled(DOT_ROWS * columns):
+            out[i // columns, i % columns] = sum_lanes(tile[i])
+
+    return dots
+
+
+_wide_dots, _narrow_dots = _tile_of_dots(3), _tile_of_dots(2)
+
+
+@jit
+def multiply_transposed(left: View, right: View, out: View) -> None:
+    """`out = left @ right.T`, where neither is worth packing: the lanes run along the depth.
+
+    left: (DOT_ROWS, depth) vectors. right: (columns, depth) vectors, at least 2 rows. out: scalars.
+    """
+    column, columns = 0, len(right)
+    while columns - column == 3 or columns - column >= 3 + 2:
+        _wide_dots(left, right[column:], out[:, column:])
+        column += 3
+    while column < columns:
+        _narrow_dots(left, right[column:], out[:, column:])
+        column += 2
 
 
 @jit

@@ -12,9 +12,10 @@ from mlfast import ops
 from mlfast.arrays import as_tensor
 from mlfast.estimators.base import Transformer
 from mlfast.models.rbm.model import INITIAL_SPREAD
-from mlfast.ops.rbm.ascent import Rule, start_ascent
+from mlfast.ops.rbm.ascent import Ascent
 from mlfast.ops.rbm.units import BERNOULLI
 from mlfast.tables import Table
+from mlfast.training.data import row_major
 
 
 def _generator(random: np.random.RandomState) -> torch.Generator:
@@ -150,16 +151,15 @@ class BernoulliRBM(Transformer):
         from tqdm.auto import trange
 
         weight, visible_bias, hidden_bias = (x.clone() for x in self._parameters(table))
-        ascent = start_ascent((weight, visible_bias, hidden_bias), BERNOULLI, Rule(0, 0, False))
-        ascent.generator, chains = (
-            _generator(self.random_state_),
-            as_tensor("chains", self.v_samples_).to(weight),
-        )
+        generator = _generator(self.random_state_)
+        ascent = Ascent((weight, visible_bias, hidden_bias), BERNOULLI, generator=generator)
+        chains = as_tensor("chains", self.v_samples_).to(weight, copy=True)
+        most_rows = ascent.rows_at_once(batch_size, chains, 1)
         for _ in trange(passes, disable=not self.verbose, unit="pass"):
-            for block in table.blocks(multiple=batch_size):
-                for rows in block.detach().split(batch_size):
-                    chains = ascent.run_chains(chains, 1)[0]
-                    ascent.step(rows, None, chains, self.learning_rate, per_row=False)
+            for block in map(row_major, table.blocks(multiple=batch_size)):
+                for rows in torch.arange(len(block), device=block.device).split(most_rows):
+                    sizes = list(map(len, rows.split(batch_size)))
+                    ascent.run(block.detach(), None, rows, sizes, chains, 1, self.learning_rate)
         self._store(table.dtype, *ascent.parameters, chains)
 
     @property

@@ -1,40 +1,52 @@
 """A convolutional classifier."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from mlfast.nn import ConvReLU2d
+from mlfast.models.arguments import check_choice, check_widths
+from mlfast.models.mlp import dense_layers
+from mlfast.nn import ConvReLU1d, ConvReLU2d
 from mlfast.ops.checks import check_count
 
+_BLOCKS = {1: ConvReLU1d, 2: ConvReLU2d}
 
-def _widths(name: str, widths: int | Sequence[int]) -> list[int]:
-    return [
-        check_count(name, width, 1)
-        for width in (widths if isinstance(widths, Sequence) else [widths])
-    ]
+
+def _per_block(name: str, values: int | Sequence[int], blocks: int) -> tuple[int, ...]:
+    sizes = check_widths(name, values)
+    if len(sizes) not in (1, blocks):
+        raise ValueError(
+            f"{name} must be one number, or one for each of {blocks} blocks, got {values}"
+        )
+    return sizes * blocks if len(sizes) == 1 else sizes
 
 
 class CNN(nn.Module):
-    """Blocks of 3 x 3 convolution, ReLU and 2 x 2 max pooling, then fully connected layers.
+    """Blocks of convolution, ReLU and pooling, then fully connected layers.
+
+    Each convolution is padded by `kernel_size // 2` zeros.
 
     Parameters
     ----------
-    input_shape : (channels, height, width)
+    input_shape : (channels, length) or (channels, height, width)
     channels : sequence of int
         The filters in each block.
     hidden : int or sequence of int
         The widths of the hidden fully connected layers.
     n_classes : int
         The logits to output.
+    kernel_size, stride, pool_size : int or sequence of int
+        One for all blocks, or one for each.
+    pool : {"max", "avg", None}
 
     Examples
     --------
     >>> CNN((1, 28, 28), (32, 64), 128, 10)(torch.rand(5, 1, 28, 28)).shape
     torch.Size([5, 10])
+    >>> CNN((3, 500), (16, 16), (), 4, kernel_size=(9, 5), pool="avg")(torch.rand(5, 3, 500)).shape
+    torch.Size([5, 4])
     """
 
     def __init__(
@@ -43,33 +55,56 @@ class CNN(nn.Module):
         channels: Sequence[int],
         hidden: int | Sequence[int],
         n_classes: int,
+        *,
+        kernel_size: int | Sequence[int] = 3,
+        stride: int | Sequence[int] = 1,
+        pool: str | None = "max",
+        pool_size: int | Sequence[int] = 2,
     ) -> None:
         super().__init__()
-        self.input_shape = tuple(_widths("input_shape", input_shape))
-        if len(self.input_shape) != 3:
-            raise ValueError(f"input_shape must be (channels, height, width), got {input_shape}")
-        filters = [self.input_shape[0], *_widths("channels", channels)]
-        size = [side >> (len(filters) - 1) for side in self.input_shape[1:]]
-        if 0 in size:
+        self.input_shape = check_widths("input_shape", input_shape)
+        depth, *size = self.input_shape
+        if len(size) not in _BLOCKS:
             raise ValueError(
-                f"input_shape {input_shape} is too small to be halved by {len(filters) - 1} blocks"
+                "input_shape must be (channels, length) or (channels, height, width), "
+                f"got {input_shape}"
             )
+        channels, hidden = check_widths("channels", channels), check_widths("hidden", hidden)
+        n_classes = check_count("n_classes", n_classes, 1)
+        pool = None if pool is None else check_choice("pool", pool, ("max", "avg"))
+        given = {"kernel_size": kernel_size, "stride": stride, "pool_size": pool_size}
+        by_block = {name: _per_block(name, sizes, len(channels)) for name, sizes in given.items()}
+        self.config = {
+            "input_shape": self.input_shape,
+            "channels": channels,
+            "hidden": hidden,
+            "n_classes": n_classes,
+            "pool": pool,
+            **by_block,
+        }
 
-        blocks = (
-            ConvReLU2d(*pair, 3, padding=1, pool="max") for pair in itertools.pairwise(filters)
-        )
+        self.features = nn.Sequential()
+        for filters, kernel, step, window in zip(channels, *by_block.values(), strict=True):
+            self.features.append(
+                _BLOCKS[len(size)](
+                    depth, filters, kernel, step, kernel // 2, pool=pool, pool_size=window
+                )
+            )
+            convolved = ((side - kernel % 2) // step + 1 for side in size)
+            depth, size = filters, [side // (window if pool else 1) for side in convolved]
+            if 0 in size:
+                raise ValueError(
+                    f"input_shape {input_shape} is too small for {len(self.features)} blocks"
+                )
         # The weights' layout sets the activations', and the kernels prefer this one.
-        self.features = nn.Sequential(*blocks).to(memory_format=torch.channels_last)
-        widths = [filters[-1] * math.prod(size), *_widths("hidden", hidden)]
-        self.head = nn.Sequential(nn.Flatten())
-        for pair in itertools.pairwise(widths):
-            self.head.extend([nn.Linear(*pair), nn.ReLU()])
-        self.head.append(nn.Linear(widths[-1], check_count("n_classes", n_classes, 1)))
+        self.features.to(memory_format=torch.channels_last)
+        self.head = dense_layers([depth * math.prod(size), *hidden, n_classes])
 
-    def forward(self, images: Tensor) -> Tensor:
-        """Return the logits of (batch, *input_shape) images."""
-        if images.shape[1:] != self.input_shape:
-            raise ValueError(
-                f"images must be (batch, *{self.input_shape}), got {tuple(images.shape)}"
-            )
-        return self.head(self.features(images))
+    def forward(self, x: Tensor) -> Tensor:
+        """Return the logits of (batch, *input_shape). A single channel's axis may be left out."""
+        if (1, *x.shape[1:]) == self.input_shape:
+            x = x.unsqueeze(1)
+        if x.shape[1:] != self.input_shape:
+            raise ValueError(f"x must be (batch, *{self.input_shape}), got {tuple(x.shape)}")
+        # With the channels last, as they are in memory, flattening copies nothing.
+        return self.head(self.features(x).movedim(1, -1).flatten(1))

@@ -39,6 +39,8 @@ def take_apart(value: Any, place: str) -> tuple[str, Any]:
                 f"cannot save {place}: only code can rebuild this {type(value).__name__}, which "
                 "is not one of mlfast's models as it was constructed. Save its state_dict()"
             )
+        if all(tensor.is_meta for tensor in value.state_dict().values()):  # an architecture alone
+            return name, {"config": value.config}
         return name, {
             "config": value.config,
             "weights": value.state_dict(),
@@ -57,7 +59,8 @@ def put_together(name: str, state: Any) -> Any:
     if kind is None:
         raise ValueError(f"{name!r} is not a class that mlfast saves")
     if issubclass(kind, nn.Module):
-        return _restore_module(_without_weights(kind, state["config"]), state)
+        module = _without_weights(kind, state["config"])
+        return _restore_module(module, state) if "weights" in state else module
     value = kind.__new__(kind)
     getattr(value, "__setstate__", vars(value).update)(state or {})
     return value

@@ -2,6 +2,8 @@
 
 from mlfast.training.early_stopping import EarlyStopping
 from mlfast.training.history import History
+from mlfast.training.selection import select
+from mlfast.training.splits import split
 from mlfast.training.trainer import Trainer
 
-__all__ = ["EarlyStopping", "History", "Trainer"]
+__all__ = ["EarlyStopping", "History", "Trainer", "select", "split"]

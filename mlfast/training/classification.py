@@ -9,6 +9,11 @@ def _is_binary(logits: Tensor) -> bool:
     return logits.ndim == 1 or logits.shape[1] == 1
 
 
+def class_count(logits: Tensor) -> int:
+    """How many classes these logits tell apart."""
+    return 2 if _is_binary(logits) else logits.shape[1]
+
+
 def are_labels(targets: Tensor) -> bool:
     """Whether `targets` are class labels: integers or booleans."""
     return not (targets.is_floating_point() or targets.is_complex())
@@ -26,14 +31,16 @@ def check_labels(labels: Tensor, logits: Tensor) -> None:
             f"y must be integer labels for the default loss, got {labels.dtype}: "
             "convert them, or name a loss such as loss='mse'"
         )
-    classes = 2 if _is_binary(logits) else logits.shape[1]
+    classes = class_count(logits)
     lowest, highest = map(int, labels.long().aminmax())
     if lowest < 0 or highest >= classes:
         raise ValueError(f"y must be labels from 0 to {classes - 1}, got {lowest} to {highest}")
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """The mean negative log-likelihood of `labels`."""
+    """The mean negative log-likelihood of `labels`, which are int64."""
+    if logits.ndim == 2 and labels.ndim == 1 and logits.shape[1] > 1:
+        return F.cross_entropy(logits, labels)
     if labels.squeeze().shape != tuple(size for size in label_shape(logits) if size != 1):
         raise ValueError(
             f"y must have shape {label_shape(logits)} for outputs of shape {tuple(logits.shape)}, "
@@ -43,7 +50,7 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(
             logits, labels.reshape(logits.shape).to(logits.dtype)
         )
-    return F.cross_entropy(logits, labels.reshape(label_shape(logits)).long())
+    return F.cross_entropy(logits, labels.reshape(label_shape(logits)))
 
 
 def predicted_labels(logits: Tensor) -> Tensor:

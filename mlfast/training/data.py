@@ -1,140 +1,191 @@
 """Turns arrays, tensors, Datasets and DataLoaders into batches on the model's device."""
 
-from collections.abc import Iterator, Sequence
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data.dataloader import default_collate
 
 from mlfast.arrays import as_tensor, check_finite
-
-Batch: TypeAlias = Sequence[Tensor]
-
-_HELD_OUT = 0.1
-
-
-def place(values: Tensor, model: nn.Module) -> Tensor:
-    """Move `values` to the model's device and, if they are floats, to its dtype."""
-    like = next((p for p in model.parameters() if p.is_floating_point()), values)
-    return values.to(like.device, like.dtype if values.is_floating_point() else None)
+from mlfast.training.datasets import whole_columns
+from mlfast.training.processes import ALONE, Processes
+from mlfast.training.sampling import EvenBatches, SampledBatches, Sampling
 
 
-@dataclass
-class TensorBatches:
-    """In-memory data, kept on the device and batched by index."""
+class Columns(NamedTuple):
+    """The parts of a row."""
 
-    columns: Batch
-    batch_size: int
-    shuffle: bool
-    rows: Tensor | None = None  # the rows to use, if not all
+    names: tuple[str, ...]
+    prepare: Callable[..., Sequence[Tensor]]  # converts some rows' columns for the model, or raises
+
+    def read(self, data: Any) -> Sequence[Tensor]:
+        """Return the checked columns of `data`: a sequence of them, or the only one."""
+        parts = data if isinstance(data, (tuple, list)) else (data,)
+        if len(parts) != len(self.names) and not (len(self.names) == 1 and parts):  # unused labels
+            raise ValueError(f"data must be ({', '.join(self.names)}), got {len(parts)} part(s)")
+        columns = dict(zip(self.names, map(as_tensor, self.names, parts), strict=True))
+        for name, column in columns.items():
+            if column.ndim == 0 or len(column) == 0:
+                raise ValueError(
+                    f"{name} must have at least one row, got shape {tuple(column.shape)}"
+                )
+        lengths = {name: len(column) for name, column in columns.items()}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"{' and '.join(lengths)} must have equal lengths, got {lengths}")
+        return self.prepare(*columns.values())
+
+
+def place(name: str, values: Tensor, like: Tensor) -> Tensor:
+    """Move `values` to the device of `like` and, if they are floats, to its dtype."""
+    values = values.to(like.device, like.dtype if values.is_floating_point() else None)
+    check_finite(name, values)
+    return row_major(values)
+
+
+def row_major(values: Tensor) -> Tensor:
+    """Copy `values` if they lie column by column, as a DataFrame's do: rows would gather slowly."""
+    return values.contiguous() if 0 < values.stride(0) < max(values.stride()) else values
+
+
+class Batch(NamedTuple):
+    """This process's rows of one batch."""
+
+    columns: Sequence[Tensor]
+    share: float  # of the whole batch; 0 if another process counts these rows
+
+
+@dataclass(frozen=True)
+class InMemory:
+    """Data that stays on the device, and is batched by index."""
+
+    columns: Sequence[Tensor]
+    sampling: Sampling
 
     def __len__(self) -> int:
-        return len(self._sizes())
+        return len(self.sampling)
 
-    def _sizes(self) -> list[int]:
-        whole, rest = divmod(
-            len(self.columns[0] if self.rows is None else self.rows), self.batch_size
-        )
-        sizes = [self.batch_size] * whole + [rest] * (rest > 0)
-        if self.shuffle and whole and rest == 1:  # BatchNorm cannot train on one row
-            sizes[-2:] = [self.batch_size + 1]
-        return sizes
+    def batches(self, processes: Processes = ALONE, epoch: int = 0) -> Iterator[Batch]:
+        """Go through the data once."""
+        rows, sizes = processes.agree(self.sampling.draw())
+        is_in_order = torch.equal(rows, torch.arange(len(self.columns[0]), device="cpu"))
+        rows, start = rows.to(self.columns[0].device), 0
+        for size in sizes:
+            part, share = processes.part(size)
+            mine, start = slice(start + part.start, start + part.stop), start + size
+            if is_in_order:  # copied all the same, as a model may change its input in place
+                yield Batch([column[mine].clone() for column in self.columns], share)
+            else:
+                index = rows[mine]
+                yield Batch([column.index_select(0, index) for column in self.columns], share)
 
-    def __iter__(self) -> Iterator[Batch]:
-        rows = self.rows
-        if self.shuffle:
-            order = torch.randperm(sum(self._sizes()))
-            rows = order if rows is None else rows[order]
-        if rows is None:
-            yield from zip(*(column.split(self._sizes()) for column in self.columns), strict=True)
-        else:
-            for index in rows.to(self.columns[0].device).split(self._sizes()):
-                yield [column.index_select(0, index) for column in self.columns]
+    def fingerprint(self) -> Any:
+        """What tells this data from other data."""
+        checksum = 0
+        for column in self.columns:
+            for block in column.split(1 + (1 << 20) // (1 + column[0].numel())):
+                checksum = zlib.crc32(block.cpu().ravel().view(torch.uint8).numpy(), checksum)
+        return self.sampling.batch_size, len(self), checksum
 
 
-@dataclass
-class LoaderBatches:
-    """A DataLoader's batches, moved to the device one by one."""
+@dataclass(frozen=True)
+class OnDemand:
+    """A DataLoader's batches, which are checked and moved to the device one by one."""
 
     loader: DataLoader[Any]
-    names: Sequence[str]
-    model: nn.Module
+    columns: Columns
+    sampling: Sampling | None  # in place of the loader's own
 
     def __len__(self) -> int:
-        return len(self.loader)
+        return len(self.loader if self.sampling is None else self.sampling)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def batches(self, processes: Processes = ALONE, epoch: int = 0) -> Iterator[Batch]:
+        """Go through the data once."""
+        if isinstance(self.loader.sampler, DistributedSampler):
+            self.loader.sampler.set_epoch(epoch)
+        elif self.sampling is not None or processes.count > 1:
+            yield from self._planned(processes)
+            return
         for batch in self.loader:
-            columns = _leading_columns(batch, self.names)
-            yield [place(column, self.model) for column in columns]
+            yield Batch(self.columns.read(batch), 1 / processes.count)
+
+    def _planned(self, processes: Processes) -> Iterator[Batch]:
+        loader = self.loader
+        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+            raise ValueError(
+                "several processes cannot share a stream: pass arrays, a Dataset that can be "
+                "indexed, or a DataLoader with a DistributedSampler"
+            )
+        sampling = SampledBatches(loader.batch_sampler) if self.sampling is None else self.sampling
+        shares = deque[float]()
+
+        def batches() -> Iterator[list[int]]:  # lazy, so that it shuffles when a sampler would
+            rows, sizes = processes.agree(sampling.draw())
+            for batch in rows.split(sizes):
+                part, share = processes.part(len(batch))
+                shares.append(share)
+                yield batch[part].tolist()
+
+        kept = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator")
+        settings = {name: getattr(loader, name) for name in (*kept, "multiprocessing_context")}
+        for batch in DataLoader(loader.dataset, batch_sampler=batches(), **settings):
+            yield Batch(self.columns.read(batch), shares.popleft())
+
+    def fingerprint(self) -> Any:
+        """What tells this data from other data, without reading it."""
+        dataset: Any = self.loader.dataset
+        return None if isinstance(dataset, IterableDataset) else (len(self), len(dataset))
 
 
-Batches: TypeAlias = TensorBatches | LoaderBatches
+Data: TypeAlias = InMemory | OnDemand
 
 
-def _leading_columns(batch: Any, names: Sequence[str]) -> Sequence[Any]:
-    columns = batch if isinstance(batch, (tuple, list)) else (batch,)
-    if len(columns) != len(names) and not (len(names) == 1 and columns):  # labels may go unused
-        raise ValueError(f"data must be ({', '.join(names)}), got {len(columns)} part(s)")
-    return columns[: len(names)]
-
-
-def _in_memory(data: Any, names: Sequence[str], model: nn.Module) -> list[Tensor]:
-    if len(names) == 1 and not isinstance(data, tuple):
-        data = (data,)  # a list is then rows, not columns
-    columns = [as_tensor(*pair) for pair in zip(names, _leading_columns(data, names), strict=True)]
-    lengths = {
-        name: len(torch.atleast_1d(column)) for name, column in zip(names, columns, strict=True)
-    }
-    if len(set(lengths.values())) > 1:
-        raise ValueError(f"{' and '.join(names)} must have equal lengths, got {lengths}")
-    if columns[0].ndim == 0 or len(columns[0]) == 0:
-        raise ValueError(
-            f"{names[0]} must have at least one row, got shape {tuple(columns[0].shape)}"
-        )
-    columns = [place(column, model) for column in columns]
-    for name, column in zip(names, columns, strict=True):
-        check_finite(name, column)
-    return columns
-
-
-def make_batches(
-    data: Any, names: Sequence[str], model: nn.Module, batch_size: int, shuffle: bool
-) -> Batches:
-    """Batch `data`, whose rows have the parts `names`. A DataLoader keeps its own settings."""
-    if type(data) is TensorDataset:
-        data = data.tensors
-    elif isinstance(data, IterableDataset):
-        data = DataLoader(data, batch_size)
-    elif isinstance(data, Dataset):
-        rows = len(data)  # type: ignore[arg-type]
-        if rows == 0:
-            raise ValueError("data must have at least one row, got an empty Dataset")
-        lone_row = shuffle and rows > batch_size and rows % batch_size == 1
-        data = DataLoader(data, batch_size, shuffle, drop_last=lone_row)
-    if isinstance(data, DataLoader):
-        return LoaderBatches(data, names, model)
-    return TensorBatches(_in_memory(data, names, model), batch_size, shuffle)
-
-
-def hold_out(
-    data: Any, names: Sequence[str], model: nn.Module, batch_size: int
-) -> tuple[Batches, Batches]:
-    """Split `data` at random into batches for training and, with a tenth of it, for validation."""
-    if isinstance(data, (DataLoader, IterableDataset)):
-        raise ValueError(
-            "early stopping cannot hold out part of a DataLoader or a stream: pass validation data"
-        )
-    batches = make_batches(data, names, model, batch_size, shuffle=True)
-    count = len(batches.columns[0] if isinstance(batches, TensorBatches) else data)
-    if count < 2:
-        raise ValueError(f"early stopping needs at least 2 rows to hold some out, got {count}")
-    held, kept = torch.randperm(count).tensor_split([max(1, round(_HELD_OUT * count))])
-    if isinstance(batches, TensorBatches):
-        return replace(batches, rows=kept), replace(batches, rows=held, shuffle=False)
+def _only_indexes(loader: DataLoader[Any]) -> bool:
     return (
-        make_batches(Subset(data, kept.tolist()), names, model, batch_size, shuffle=True),
-        make_batches(Subset(data, held.tolist()), names, model, batch_size, shuffle=False),
+        type(loader) is DataLoader
+        and loader.collate_fn is default_collate
+        and type(loader.batch_sampler) is BatchSampler
+        and isinstance(loader.sampler, Sized)
+        and not isinstance(loader.sampler, DistributedSampler)
+    )
+
+
+def open_data(data: Any, columns: Columns, batch_size: int, shuffle: bool) -> Data:
+    """Check `data`, as far as it is in memory. A DataLoader keeps its own batches and order."""
+
+    def evenly(count: int) -> EvenBatches:
+        return EvenBatches(torch.arange(count, device="cpu"), min(batch_size, count), shuffle)
+
+    if isinstance(data, IterableDataset):
+        data = DataLoader(data, batch_size)
+    if isinstance(data, DataLoader):
+        if _only_indexes(data) and (tensors := whole_columns(data.dataset)) is not None:
+            return InMemory(columns.read(tensors), SampledBatches(data.batch_sampler))
+        return OnDemand(data, columns, None)
+    if isinstance(data, Dataset):
+        if (count := len(data)) == 0:  # type: ignore[arg-type]
+            raise ValueError("data must have at least one row, got an empty Dataset")
+        if (tensors := whole_columns(data)) is None:
+            return OnDemand(DataLoader(data), columns, evenly(count))
+        data = tuple(tensors)
+    elif len(columns.names) == 1 and isinstance(data, list):
+        data = (data,)  # rows, not columns
+    tensors = columns.read(data)
+    return InMemory(tensors, evenly(len(tensors[0])))
+
+
+def hold_out(data: Data, choose: Callable[[int], Sequence[Tensor]]) -> tuple[Data, Data]:
+    """Split into data for training and for validation. `choose` divides the rows' positions."""
+    if not isinstance(data.sampling, EvenBatches):
+        raise ValueError("cannot hold out part of a DataLoader or a stream: pass validation data")
+    if (count := len(data.sampling.rows)) < 2:
+        raise ValueError(f"holding rows out for validation needs at least 2, got {count}")
+    kept, held = choose(count)
+    return (
+        replace(data, sampling=replace(data.sampling, rows=kept)),
+        replace(data, sampling=replace(data.sampling, rows=held, shuffle=False)),
     )

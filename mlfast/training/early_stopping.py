@@ -1,12 +1,14 @@
 """When to stop training."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mlfast.ops.checks import check_count
-from mlfast.training.history import History
 
-_MODES = {"loss": "min", "reconstruction_error": "min", "accuracy": "max"}
+_MODES = dict.fromkeys(("loss", "reconstruction_error"), "min") | dict.fromkeys(
+    ("accuracy", "sensitivity", "specificity", "roc_auc"), "max"
+)
 
 
 @dataclass(frozen=True)
@@ -46,27 +48,18 @@ class EarlyStopping:
         return self.mode or _MODES.get(self.monitor.removeprefix("val_"))
 
     @property
+    def sign(self) -> int:
+        """1 if lower values are better, and -1 if higher ones are."""
+        return 1 if self._mode == "min" else -1
+
+    @property
     def needs_validation(self) -> bool:
         """Whether the metric is measured on validation data."""
         return self.monitor.startswith("val_")
 
-    def _scores(self, history: History) -> list[float]:
-        """The monitored values, such that lower is better and NaN is worst."""
-        if self.monitor not in history:
-            raise ValueError(f"monitor must be one of {', '.join(history)}, got {self.monitor!r}")
-        sign = 1 if self._mode == "min" else -1
-        return [math.inf if math.isnan(value) else sign * value for value in history[self.monitor]]
-
-    def best_epoch(self, history: History) -> int | None:
-        """The index of the first epoch with the best value, if any has a finite one."""
-        scores = self._scores(history)
-        return scores.index(min(scores)) if min(scores) < math.inf else None
-
-    def should_stop(self, history: History) -> bool:
-        """Whether the last `patience` epochs brought no improvement."""
-        to_beat, waited = math.inf, 0
-        for score in self._scores(history):
-            to_beat, waited = (
-                (score, 0) if score < to_beat - self.min_delta else (to_beat, waited + 1)
-            )
-        return waited >= self.patience
+    def score(self, metrics: Mapping[str, float]) -> float:
+        """The monitored value, such that lower is better and NaN is worst."""
+        if self.monitor not in metrics:
+            raise ValueError(f"monitor must be one of {', '.join(metrics)}, got {self.monitor!r}")
+        value = metrics[self.monitor]
+        return math.inf if math.isnan(value) else self.sign * value

@@ -15,7 +15,7 @@ class History(dict[str, list[float]]):
     Attributes
     ----------
     best_epoch : int or None
-        With early stopping, the index of the epoch whose weights the model was left with.
+        The index of the epoch whose weights were restored, by early stopping or after divergence.
     """
 
     best_epoch: int | None = None

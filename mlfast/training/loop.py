@@ -1,53 +1,30 @@
-"""The one epoch loop. It knows nothing of the model but a `step` and a `measure` for one batch."""
+"""The one epoch loop. All that it knows of a model comes through a `Learner`."""
 
 import contextlib
-import copy
 import math
-import operator
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
-from torch import Tensor, nn
 
 from mlfast.ops.checks import check_count
-from mlfast.training.data import Batch, Batches, hold_out, make_batches
+from mlfast.training.checkpoint import Checkpoint
+from mlfast.training.data import Columns, Data, InMemory, hold_out, open_data
 from mlfast.training.early_stopping import EarlyStopping
 from mlfast.training.history import History
+from mlfast.training.learner import Learner, Tally, evaluating, start_training
+from mlfast.training.splits import class_labels, dataset_targets, split_rows
+from mlfast.training.standings import Standings
 
-#: Takes the parts of a batch, and returns metrics that are means over its rows. A step may leave
-#: them out on some batches.
-Step: TypeAlias = Callable[..., Mapping[str, Tensor]]
+#: Called after each epoch. Returning True ends the run.
+Callback: TypeAlias = Callable[[History], Any]
 
-
-@contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Turn off autograd and training mode, and give each submodule its own mode back after."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
-
-
-def average(step: Step, batches: Iterable[Batch]) -> dict[str, float]:
-    """Run `step` on each batch, and return its metrics' means over rows, not over batches."""
-    values, sizes = defaultdict[str, list[Tensor]](list), defaultdict[str, list[int]](list)
-    for batch in batches:
-        for name, value in step(*batch).items():
-            values[name].append(value.detach())
-            sizes[name].append(len(batch[0]))
-    if not sizes:
-        raise ValueError("data must have at least one batch, got none")
-    return {
-        name: sum(map(operator.mul, torch.stack(means).tolist(), sizes[name])) / sum(sizes[name])
-        for name, means in values.items()
-    }
+_HELD_OUT = 0.1
 
 
 @dataclass(frozen=True)
@@ -56,78 +33,168 @@ class Loop:
 
     epochs: int
     batch_size: int
-    early_stopping: EarlyStopping | None
-    progress: bool
+    early_stopping: EarlyStopping | None = None
+    callbacks: Sequence[Callback] = ()
+    checkpoint: str | os.PathLike[str] | None = None
+    progress: bool = False
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs, 1)
         check_count("batch_size", self.batch_size, 1)
         if not isinstance(self.early_stopping, EarlyStopping | None):
             raise TypeError(f"early_stopping must be an EarlyStopping, got {self.early_stopping!r}")
+        if not isinstance(self.callbacks, Sequence) or not all(map(callable, self.callbacks)):
+            raise TypeError(f"callbacks must be a list of functions, got {self.callbacks!r}")
 
-    def batches(
-        self, model: nn.Module, names: Sequence[str], train: Any, validation: Any
-    ) -> tuple[Batches, Batches | None]:
-        """Batch the data. If early stopping lacks validation data, hold some out of `train`."""
-        if validation is None and self.early_stopping and self.early_stopping.needs_validation:
-            return hold_out(train, names, model, self.batch_size)
-        return (
-            make_batches(train, names, model, self.batch_size, shuffle=True),
-            None
-            if validation is None
-            else make_batches(validation, names, model, self.batch_size, shuffle=False),
-        )
+    def open(self, columns: Columns, train: Any, validation: Any) -> tuple[Data, Data | None]:
+        """Check the data. If early stopping lacks validation data, hold some out of `train`."""
+        data = open_data(train, columns, self.batch_size, shuffle=True)
+        if validation is not None:
+            return data, open_data(validation, columns, self.batch_size, shuffle=False)
+        if not (self.early_stopping and self.early_stopping.needs_validation):
+            return data, None
+        targets = data.columns[-1] if isinstance(data, InMemory) else dataset_targets(train)
+        strata = class_labels(targets) if len(columns.names) > 1 else None
+        # The seed is fixed, so that a second run does not validate on rows that the first learnt.
+        return hold_out(data, lambda count: split_rows(count, [_HELD_OUT], strata, seed=0))
 
-    def run(
-        self,
-        model: nn.Module,
-        step: Step,
-        measure: Step,
-        train: Batches,
-        validation: Batches | None,
-        on_epoch: Callable[[int], None] = lambda _: None,
-    ) -> History:
-        """Train `model` with `step`, and validate it with `measure`. `on_epoch` starts each epoch.
+    def run(self, learner: Learner, train: Data, validation: Data | None, history: History) -> None:
+        """Train, and record each epoch in `history`.
 
-        However the run ends, early stopping leaves the model with its best weights.
+        The model is left with its best weights if training diverges and, under early stopping,
+        however the run ends.
         """
+        model, processes = learner.model, learner.processes
+        if processes.count > 1:
+            _check_same_data(learner, train, validation)
+            processes.copy_first([*model.parameters(), *model.buffers()])
+        monitor = learner.objective if validation is None else f"val_{learner.objective}"
+        standings = Standings(model, self.early_stopping or EarlyStopping(monitor=monitor), history)
+        checkpoint = None
+        if self.checkpoint is not None:
+            checkpoint = Checkpoint(self.checkpoint, learner, standings, train, validation)
+            checkpoint.resume()
+
+        has_diverged = False
+        try:
+            with self._progress_bar(learner, train, history.epochs) as bar:
+                while not self._is_over(standings):
+                    metrics = _run_epoch(learner, train, validation, history.epochs, bar.update)
+                    with _ctrl_c_deferred():
+                        self._end_epoch(learner, standings, checkpoint, metrics)
+                    bar.set_postfix({"epoch": history.epochs} | metrics, refresh=False)
+        except FloatingPointError:
+            has_diverged = True
+            raise
+        finally:
+            if has_diverged or (self.early_stopping and standings.best_epoch >= 0):
+                with _ctrl_c_deferred():
+                    standings.restore_best()
+
+    def _is_over(self, standings: Standings) -> bool:
+        stops_early = self.early_stopping is not None and standings.is_out_of_patience
+        return stops_early or standings.was_stopped or standings.history.epochs >= self.epochs
+
+    def _end_epoch(
+        self,
+        learner: Learner,
+        standings: Standings,
+        checkpoint: Checkpoint | None,
+        metrics: dict[str, float],
+    ) -> None:
+        standings.record(metrics)
+        learner.end_epoch(metrics)
+        stops = False
+        try:
+            for callback in self.callbacks:
+                stops |= _is_true(callback(standings.history))
+        finally:  # a callback that fails does not cost the epoch
+            standings.was_stopped = any(learner.processes.gather(stops))
+            if checkpoint is not None:
+                checkpoint.write()
+
+    def _progress_bar(self, learner: Learner, train: Data, epochs_done: int) -> Any:
         from tqdm.auto import tqdm
 
-        history, best_state = History(), None
-        bar = tqdm(total=self.epochs, unit="epoch", disable=not self.progress)
         try:
-            for epoch in range(self.epochs):
-                on_epoch(epoch)
-                metrics = _run_epoch(model, step, measure, train, validation)
-                history.record(metrics)
-                bar.set_postfix(metrics, refresh=False)
-                bar.update()
-                if self.early_stopping is None:
-                    continue
-                if self.early_stopping.best_epoch(history) == epoch:
-                    history.best_epoch, best_state = epoch, copy.deepcopy(model.state_dict())
-                if self.early_stopping.should_stop(history):
-                    break
-        finally:
-            bar.close()
-            if best_state is not None:
-                model.load_state_dict(best_state)
-        return history
+            batches = len(train)
+        except TypeError:  # a stream
+            batches = 0
+        return tqdm(
+            total=self.epochs * batches or None,
+            initial=epochs_done * batches,
+            unit="batch",
+            disable=not (self.progress and learner.processes.is_first),
+        )
+
+
+def _is_true(result: Any) -> bool:
+    """A callback's other results, such as a figure or a count of bytes written, mean nothing."""
+    return isinstance(result, (bool, np.bool_, torch.BoolTensor)) and bool(result)
+
+
+def _check_same_data(learner: Learner, *sets: Data | None) -> None:
+    fingerprints = tuple(None if data is None else data.fingerprint() for data in sets)
+    if len(set(learner.processes.gather(fingerprints))) > 1:
+        raise ValueError(
+            "the processes were given different data: give each of them all of it, and each will "
+            "take its part of every batch. To train apart, pass distributed=False"
+        )
 
 
 def _run_epoch(
-    model: nn.Module, step: Step, measure: Step, train: Batches, validation: Batches | None
+    learner: Learner,
+    train: Data,
+    validation: Data | None,
+    epoch: int,
+    advance: Callable[[int], Any],
 ) -> dict[str, float]:
-    model.train()
-    metrics = average(step, train)
-    for name, value in metrics.items():
-        if not math.isfinite(value):
-            raise FloatingPointError(
-                f"the training {name} became {value}: lower lr, or scale the data"
-            )
+    model, processes, tally = learner.model, learner.processes, Tally()
+    start_training(model)
+    for batches in learner.train(train, epoch, tally):
+        advance(batches)
+        if processes.count == 1 and not tally.is_finite():  # several could not agree to stop here
+            break
+    processes.copy_first(model.buffers())
+    metrics = tally.means(processes)
+    _check_finite(learner, metrics[learner.objective], epoch)
     if validation is not None:
         with evaluating(model):
-            metrics |= {
-                f"val_{name}": value for name, value in average(measure, validation).items()
-            }
+            metrics |= {f"val_{name}": value for name, value in learner.measure(validation).items()}
     return metrics
+
+
+def _check_finite(learner: Learner, objective: float, epoch: int) -> None:
+    if math.isfinite(objective):  # which was measured before the last update
+        trained = [p.detach() for p in learner.model.parameters() if p.requires_grad]
+        if torch.nn.utils.get_total_norm(trained).isfinite():
+            return
+        cause = "the weights are no longer finite"
+    else:
+        cause = f"the training {learner.objective} became {objective}"
+    raise FloatingPointError(
+        f"{cause} in epoch {epoch + 1}, and the model is back at its best weights: "
+        "lower lr, or scale the data"
+    )
+
+
+@contextlib.contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """Hold back a first Ctrl-C until the block ends. A second one acts at once."""
+    handler, was_pressed = signal.getsignal(signal.SIGINT), False
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+
+    def hold(*_: Any) -> None:
+        nonlocal was_pressed
+        was_pressed = True
+        signal.signal(signal.SIGINT, handler)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if was_pressed:
+        signal.raise_signal(signal.SIGINT)

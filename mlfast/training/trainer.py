@@ -1,52 +1,32 @@
 """`Trainer`: supervised training of any module."""
 
-from collections.abc import Callable
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from mlfast.training import classification
-from mlfast.training.data import Batches, TensorBatches, make_batches
+from mlfast.training import metrics as known_metrics
+from mlfast.training.data import Columns, Data, open_data
 from mlfast.training.early_stopping import EarlyStopping
 from mlfast.training.history import History
-from mlfast.training.loop import Loop, average, evaluating
+from mlfast.training.loop import Callback, Loop
+from mlfast.training.metrics import Metric
+from mlfast.training.objective import LOSSES, Loss, Objective
+from mlfast.training.optimization import OPTIMIZERS, Optimization
+from mlfast.training.processes import ALONE, join
+from mlfast.training.supervised import Supervised
 
-Loss = Callable[[Tensor, Tensor], Tensor]
-
-_IGNORED_LABEL = -100  # by default, in torch's losses
-
-
-def _mean_squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
-    if outputs.squeeze().shape != targets.squeeze().shape:  # torch would broadcast them
-        raise ValueError(
-            f"y must have the outputs' shape {tuple(outputs.shape)}, got {tuple(targets.shape)}"
-        )
-    return F.mse_loss(outputs, targets.reshape(outputs.shape).to(outputs.dtype))
+Metrics = Sequence[str | Metric] | Mapping[str, Metric]
 
 
-def _adam(parameters: list[Tensor], lr: float) -> torch.optim.Adam:
-    # The fused kernel walks a parameter's memory without regard to gaps in it.
-    is_dense = all(
-        p.is_floating_point() and p.stride() == torch.empty_like(p, device="meta").stride()
-        for p in parameters
-    )
-    return torch.optim.Adam(parameters, lr, fused=is_dense)
-
-
-_LOSSES: dict[str, Loss] = {
-    "cross_entropy": classification.cross_entropy,
-    "mse": _mean_squared_error,
-}
-_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "adam": _adam,
-    "sgd": torch.optim.SGD,
-}
-
-
-def _look_up(name: str, value: Any, known: dict[str, Any]) -> Any:
-    if callable(value):
+def _look_up(name: str, value: Any, known: Mapping[str, Any]) -> Any:
+    if callable(value) or isinstance(value, Optimizer):
         return value
     if not isinstance(value, str) or value.lower() not in known:
         raise ValueError(
@@ -55,25 +35,63 @@ def _look_up(name: str, value: Any, known: dict[str, Any]) -> Any:
     return known[value.lower()]
 
 
+def _named(metrics: Metrics) -> dict[str, Metric]:
+    if isinstance(metrics, Mapping):
+        return dict(metrics)
+    listed = [metrics] if isinstance(metrics, str) else metrics
+    functions = [
+        _look_up("a metric", metric, known_metrics.BY_NAME)
+        for metric in listed
+        if metric not in ("loss", "accuracy")  # which are always measured
+    ]
+    named = {getattr(metric, "__name__", type(metric).__name__): metric for metric in functions}
+    if len(named) < len(functions):
+        raise ValueError("metrics must have different names: pass a dict of them by name")
+    return named
+
+
 class Trainer:
     """Trains, evaluates and applies a module, on the device that it is on.
 
-    Data is a pair `(x, y)` of arrays or tensors, a Dataset or a DataLoader. Floats are converted
-    to the model's dtype. Shuffling follows `torch.manual_seed`.
+    Data is a pair `(x, y)` of arrays or tensors, a Dataset or a DataLoader. It is converted to the
+    model's dtype. Shuffling follows `torch.manual_seed`.
 
     Parameters
     ----------
     model : nn.Module
         A classifier outputs one logit per class, or a single one for two classes.
-    optimizer : {"adam", "sgd"} or callable
+    optimizer : {"adam", "sgd"}, callable or Optimizer
         A callable, such as `torch.optim.AdamW`, is given the parameters and `lr`.
-    lr, epochs, batch_size
+    lr, epochs
+    batch_size : int or None
+        None is all rows. Under `torchrun` it counts the rows of all processes.
     early_stopping : EarlyStopping, optional
-        Without validation data, it watches a random tenth of the training data, held out.
+        Without validation data, it watches a stratified tenth of the training data, held out.
     loss : {"cross_entropy", "mse"} or callable
         Cross-entropy takes integer labels. A callable maps (outputs, targets) to a mean.
+    metrics : list or dict
+        Measured on the validation data: "sensitivity", "specificity", "roc_auc", or functions of
+        all (outputs, targets).
+    scheduler : callable or LRScheduler, optional
+        A callable is given the optimiser.
+    schedule_every : {"epoch", "batch"}, optional
+        By default "batch" for `OneCycleLR` and `CyclicLR`, and otherwise "epoch".
+    callbacks : list of callables
+        Each is given the `History` after every epoch, and may return True to end the run.
+    checkpoint : path, optional
+        Written after every epoch. If it exists, `fit` resumes from it.
+    mixed_precision : {torch.bfloat16, torch.float16}, optional
+    cuda_graph : bool
+        Replay the forward and backward passes. They must not depend on Python state.
+    distributed : bool
+        Whether `fit` shares its work with the other processes of `torchrun`.
     progress : bool
         Whether to show a progress bar.
+
+    Attributes
+    ----------
+    history : History
+        Of the latest `fit`, even if that was interrupted.
 
     Examples
     --------
@@ -89,84 +107,89 @@ class Trainer:
         self,
         model: nn.Module,
         *,
-        optimizer: str | Callable[..., torch.optim.Optimizer] = "adam",
+        optimizer: str | Callable[..., Optimizer] | Optimizer = "adam",
         lr: float = 1e-3,
         epochs: int = 20,
-        batch_size: int = 100,
+        batch_size: int | None = 100,
         early_stopping: EarlyStopping | None = None,
         loss: str | Loss = "cross_entropy",
+        metrics: Metrics = (),
+        scheduler: Any = None,
+        schedule_every: str | None = None,
+        callbacks: Sequence[Callback] = (),
+        checkpoint: str | os.PathLike[str] | None = None,
+        mixed_precision: torch.dtype | None = None,
+        cuda_graph: bool = False,
+        distributed: bool = True,
         progress: bool = True,
     ) -> None:
-        self.model, self.lr = model, lr
-        self._make_optimizer = _look_up("optimizer", optimizer, _OPTIMIZERS)
-        self._loss: Loss = _look_up("loss", loss, _LOSSES)
-        self._loop = Loop(epochs, batch_size, early_stopping, progress)
+        if not 0 <= lr < math.inf:
+            raise ValueError(f"lr must be finite and not negative, got {lr}")
+        if schedule_every not in (None, "epoch", "batch"):
+            raise ValueError(f"schedule_every must be 'epoch' or 'batch', got {schedule_every!r}")
+        if mixed_precision not in (None, torch.bfloat16, torch.float16):
+            raise ValueError(
+                f"mixed_precision must be torch.bfloat16 or torch.float16, got {mixed_precision!r}"
+            )
+        self.model, self.lr, self.history = model, lr, History()
+        self._optimizer = _look_up("optimizer", optimizer, OPTIMIZERS)
+        self._loss, self._metrics = _look_up("loss", loss, LOSSES), _named(metrics)
+        self._schedule = scheduler, schedule_every
+        self._mixed_precision, self._cuda_graph = mixed_precision, cuda_graph
+        self._distributed = distributed
+        rows = sys.maxsize if batch_size is None else batch_size
+        self._loop = Loop(epochs, rows, early_stopping, callbacks, checkpoint, progress)
 
     def fit(self, train: Any, validation: Any = None) -> History:
-        """Train from the model's present weights, with a new optimiser."""
-        train, validation = self._loop.batches(self.model, ("x", "y"), train, validation)
-        self._check_labels(train)
-        self._check_labels(validation)
-        optimizer = self._make_optimizer(
-            [p for p in self.model.parameters() if p.requires_grad], lr=self.lr
+        """Train from the model's present weights or from the checkpoint, with a new optimiser."""
+        processes = join(self.model) if self._distributed else ALONE
+        goal = self._objective()
+        if self._cuda_graph and (not goal.like.is_cuda or processes.count > 1):
+            raise ValueError("cuda_graph needs a model on a CUDA device, and a single process")
+        train, validation = self._loop.open(goal.examples, train, validation)
+        scaled_on = goal.like.device if self._mixed_precision == torch.float16 else None
+        optimization = Optimization(
+            self.model, self._optimizer, self.lr, *self._schedule, scaled_on
         )
-        checks_batches = not isinstance(train, TensorBatches)
-
-        def step(x: Tensor, y: Tensor) -> dict[str, Tensor]:
-            metrics = self._measure(x, y, checks_batches)
-            optimizer.zero_grad()
-            metrics["loss"].backward()
-            optimizer.step()
-            return metrics
-
+        learner = Supervised(goal, optimization, self._watched(), processes, self._cuda_graph)
+        self.history = History()
         with torch.enable_grad():
-            return self._loop.run(self.model, step, self._measure, train, validation)
+            self._loop.run(learner, train, validation, self.history)
+        return self.history
 
-    def evaluate(self, data: Any) -> dict[str, float]:
-        """Return the mean `"loss"` over rows and, for a classifier, the `"accuracy"`."""
-        with evaluating(self.model):
-            return average(self._measure, self._in_order(data, "x", "y"))
+    def evaluate(self, data: Any, metrics: Metrics | None = None) -> dict[str, Any]:
+        """Return the mean `"loss"` over rows, a classifier's `"accuracy"`, and `metrics`.
+
+        By default those are the trainer's own and, for one label a row from up to 1,000 classes,
+        `"sensitivity"`, `"specificity"`, `"roc_auc"` and `"confusion_matrix"`.
+        """
+        goal = self._objective()
+        opened = self._in_order(data, goal.examples)
+        if metrics is None:
+            return goal.measure(opened, ALONE, self._metrics, in_detail=True)
+        return goal.measure(opened, ALONE, _named(metrics))
 
     def predict(self, x: Any) -> Tensor:
         """Return a classifier's labels or, with a loss other than cross-entropy, the outputs."""
-        outputs = self._outputs(x)
-        return classification.predicted_labels(outputs) if self._classifies else outputs
+        goal = self._objective()
+        outputs = goal.outputs(self._in_order(x, goal.inputs))
+        return classification.predicted_labels(outputs) if goal.classifies else outputs
 
     def predict_proba(self, x: Any) -> Tensor:
         """Read the outputs as logits, and return each class's probability."""
-        return classification.probabilities(self._outputs(x))
+        goal = self._objective()
+        return classification.probabilities(goal.outputs(self._in_order(x, goal.inputs)))
 
-    @property
-    def _classifies(self) -> bool:
-        torch_classifiers = (nn.CrossEntropyLoss, nn.NLLLoss)
-        return self._loss in (
-            classification.cross_entropy,
-            F.cross_entropy,
-            F.nll_loss,
-        ) or isinstance(self._loss, torch_classifiers)
+    def _objective(self) -> Objective:
+        return Objective(self.model, self._loss, self._mixed_precision)
 
-    def _in_order(self, data: Any, *names: str) -> Batches:
-        return make_batches(data, names, self.model, self._loop.batch_size, shuffle=False)
+    def _in_order(self, data: Any, columns: Columns) -> Data:
+        return open_data(data, columns, self._loop.batch_size, shuffle=False)
 
-    def _outputs(self, x: Any) -> Tensor:
-        with evaluating(self.model):
-            return torch.cat([self.model(*batch) for batch in self._in_order(x, "x")])
-
-    def _measure(self, x: Tensor, y: Tensor, check: bool = True) -> dict[str, Tensor]:
-        outputs = self.model(x)
-        if check and self._loss is classification.cross_entropy:
-            classification.check_labels(y, outputs)
-        metrics = {"loss": self._loss(outputs, y)}
-        if self._classifies and classification.are_labels(y):
-            labels = classification.predicted_labels(outputs.detach())
-            truth = y.reshape(labels.shape).long()
-            counted = (truth != getattr(self._loss, "ignore_index", _IGNORED_LABEL)).sum()
-            metrics["accuracy"] = (labels == truth).sum() / counted.clamp(min=1)
-        return metrics
-
-    def _check_labels(self, batches: Batches | None) -> None:
-        """Check all labels of in-memory data, before any weight changes."""
-        if isinstance(batches, TensorBatches) and self._loss is classification.cross_entropy:
-            x, y = batches.columns
-            with evaluating(self.model):
-                classification.check_labels(y, self.model(x[:2]))
+    def _watched(self) -> dict[str, Metric]:
+        """The metrics to validate with, which include the one that early stopping monitors."""
+        if "confusion_matrix" in self._metrics:
+            raise ValueError("a History holds numbers: get the confusion matrix from `evaluate`")
+        stopping = self._loop.early_stopping
+        name = stopping.monitor.removeprefix("val_") if stopping else ""
+        return (_named([name]) if name in known_metrics.BY_NAME else {}) | self._metrics

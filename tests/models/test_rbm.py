@@ -7,13 +7,15 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
+import mlfast
 from mlfast import EarlyStopping
-from mlfast.models import RBM
+from mlfast.models import MLP, RBM, pretrain
 from mlfast.models.rbm import likelihood
 from mlfast.models.rbm.chains import make_chains
-from mlfast.ops.rbm.ascent import Rule, start_ascent
+from mlfast.ops.rbm.ascent import Ascent
 from mlfast.ops.rbm.units import BERNOULLI
 from tests.accuracy import assert_identical, assert_near
+from tests.backends import on_backend, thread_count
 
 STRIPES = torch.eye(3).repeat_interleave(4, 1).repeat(40, 1)
 UNITS = {
@@ -99,7 +101,7 @@ def slopes(rbm, data, weights, chains):
 def test_updates_are_sgd_on_the_free_energy_gap(kind, n_visible, n_hidden, rows, weighted, backend):
     rbm = random_rbm(n_visible, n_hidden, kind, spread=0.1)
     ours = tuple(parameter.detach().clone() for parameter in rbm.parameters())
-    ascent = start_ascent(ours, rbm._units, Rule(momentum=0.5, weight_decay=0.1, centered=False))
+    ascent = Ascent(ours, rbm._units, momentum=0.5, weight_decay=0.1)
     groups = [
         {"params": [rbm.weight], "weight_decay": 0.1},
         {"params": [rbm.visible_bias, rbm.hidden_bias]},
@@ -108,7 +110,7 @@ def test_updates_are_sgd_on_the_free_energy_gap(kind, n_visible, n_hidden, rows,
     for _ in range(3):
         data, chains = rbm.reconstruct(rbm.sample(rows, 1)), rbm.sample(3, 1)
         weights = torch.rand(rows).double() if weighted else torch.ones(rows).double()
-        ascent.step(data, weights if weighted else None, chains, 0.05, per_row=False)
+        ascent.run(data, weights if weighted else None, torch.arange(rows), [rows], chains, 0, 0.05)
         for parameter, slope in zip(
             rbm.parameters(), slopes(rbm, data, weights, chains), strict=True
         ):
@@ -116,10 +118,74 @@ def test_updates_are_sgd_on_the_free_energy_gap(kind, n_visible, n_hidden, rows,
         optimizer.step()
     assert_near(ours, rbm.parameters())
 
-    torch.manual_seed(1)  # the packed copies have followed
-    samples, _ = ascent.run_chains(rbm._units.means(ours[1]).expand(5, -1), 4)
+
+def fitted(start, data, **settings):
     torch.manual_seed(1)
-    assert_near(samples, rbm.sample(5, 4))
+    rbm = copy.deepcopy(start)
+    rbm.fit(data, epochs=2, progress=False, **settings)
+    return rbm.state_dict()
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"batch_size": 70},
+        {"batch_size": 7, "steps": 18, "momentum": 0.5, "sample_weight": torch.arange(150)},
+        {"batch_size": 40, "method": "pcd", "chains": 3, "steps": 2, "weight_decay": 0.1},
+        {"batch_size": 9, "method": "pcd", "chains": 131, "sample_weight": torch.arange(150)},
+        {"batch_size": 50, "method": "pt", "temperatures": 2},
+    ],
+)
+@pytest.mark.parametrize("kind", UNITS)
+def test_whole_epochs_in_the_kernel_are_the_references_at_any_thread_count(kind, settings):
+    start = random_rbm(75, 67, kind, spread=0.1)
+    data = start.reconstruct(start.sample(150, 1))
+    with on_backend("reference"):
+        expected = fitted(start, data, **settings)
+    with on_backend("numba") as kernels:
+        with thread_count(1):
+            alone = fitted(start, data, **settings)
+        with thread_count(3):
+            assert_identical(fitted(start, data, **settings), alone)
+    assert "_train" in kernels
+    assert_near(alone.values(), expected.values())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"momentum": 0.5}, {"method": "pcd"}, {"method": "pt", "temperatures": 3, "centered": True}],
+)
+def test_resumes_exactly_with_its_chains(settings, tmp_path):
+    start, settings = RBM(12, 5), settings | {"batch_size": 16}
+    expected = fitted(start, STRIPES, **settings)
+    torch.manual_seed(1)
+    settings["checkpoint"] = tmp_path / "run"
+    start.fit(STRIPES, epochs=1, progress=False, **settings)
+    torch.manual_seed(2)
+    resumed = RBM(12, 5)
+    assert resumed.fit(STRIPES, epochs=2, progress=False, **settings).epochs == 2
+    assert_identical(resumed.state_dict(), expected)
+
+
+def test_learns_from_a_data_loader():
+    rbm = RBM(12, 8)
+    loader = torch.utils.data.DataLoader([(row.view(3, 4), 0) for row in STRIPES], 20, True)
+    rbm.fit(loader, epochs=30, lr=0.3, method="pcd", progress=False)
+    assert rbm.log_likelihood(STRIPES).mean() > -3.5
+
+
+def test_stacked_rbms_become_the_hidden_layers():
+    mlp = MLP(12, (8, 5), 3, activation="sigmoid")
+    output = copy.deepcopy(mlp.layers[-1].state_dict())
+    lower, upper = pretrain(mlp, STRIPES.bool(), epochs=30, batch_size=20, lr=0.3, progress=False)
+    assert_near(mlp.layers[:-1](STRIPES), upper.transform(lower.transform(STRIPES)))
+    assert_identical(mlp.layers[-1].state_dict(), output)
+    mlp.layers[:-1].requires_grad_(False)
+    trainer = mlfast.Trainer(mlp, lr=0.1, progress=False)
+    assert trainer.fit((STRIPES, torch.arange(120) % 3))["accuracy"][-1] == 1
+    with pytest.raises(ValueError, match="activation='sigmoid'"):
+        pretrain(MLP(12, 4, 3), STRIPES)
 
 
 def test_centred_gradient_does_not_depend_on_which_value_is_called_on():
@@ -130,8 +196,9 @@ def test_centred_gradient_does_not_depend_on_which_value_is_called_on():
 
     plain = tuple(parameter.detach() for parameter in rbm.parameters())
     mirrored = flipped(*plain)
-    start_ascent(plain, BERNOULLI, Rule(0, 0, True)).step(data, None, chains, 0.1, False)
-    start_ascent(mirrored, BERNOULLI, Rule(0, 0, True)).step(1 - data, None, 1 - chains, 0.1, False)
+    rows = torch.arange(9)
+    Ascent(plain, BERNOULLI, centered=True).run(data, None, rows, [9], chains, 0, 0.1)
+    Ascent(mirrored, BERNOULLI, centered=True).run(1 - data, None, rows, [9], 1 - chains, 0, 0.1)
     assert_near(mirrored, flipped(*plain))
 
 
@@ -144,10 +211,11 @@ def test_tempering_crosses_between_modes_and_keeps_the_distribution():
             "hidden_bias": torch.full((2,), -7.8),
         }
     )
-    ascent = start_ascent(tuple(p.detach() for p in rbm.parameters()), BERNOULLI, Rule(0, 0, False))
-    chains, states = make_chains("pt", ascent, 1, 4000, 1, 5), binary_states(4)
+    ascent = Ascent(tuple(p.detach() for p in rbm.parameters()), BERNOULLI)
+    chains, states = make_chains("pt", 1, 4000, 1, 5, processes=1), binary_states(4)
+    chains.start(states, torch.arange(1))
     for _ in range(100):
-        samples = chains.advance(states[:1])
+        samples = chains.temper(ascent)
     exact = states.sum(1).long().bincount(rbm.log_likelihood(states).exp())
     assert chisquare(samples.sum(1).long().bincount(), 4000 * exact).pvalue > 1e-4
 

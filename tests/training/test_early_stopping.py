@@ -4,24 +4,32 @@ import pytest
 import torch
 from torch import nn
 
-from mlfast import EarlyStopping, History
-from mlfast.training.loop import Loop
+from mlfast import EarlyStopping
+from tests.training.helpers import quiet
 
 
-def run_with_losses(losses, stopping):
-    """Train a model whose weight and buffer count the epochs, with these validation losses."""
-    model, script = nn.BatchNorm1d(1), iter(losses)
-    model.bias.requires_grad_(False)
+class Counting(nn.Module):
+    """Its weight and its buffer count the epochs, and its validation losses are scripted."""
 
-    def step(_):
-        model.bias += 1
-        model.running_mean += 1
-        return {"loss": torch.zeros(())}
+    def __init__(self, losses):
+        super().__init__()
+        self.weight, self.script = nn.Parameter(torch.zeros(())), iter(losses)
+        self.register_buffer("epochs", torch.zeros(()))
 
-    loop = Loop(len(losses), 1, stopping, progress=False)
-    data = loop.batches(model, ("x",), torch.zeros(1), torch.zeros(1))
-    history = loop.run(model, step, lambda _: {"loss": torch.tensor(next(script))}, *data)
-    assert model.bias == model.running_mean == history.best_epoch + 1
+    def forward(self, x):
+        if self.training:
+            self.epochs += 1
+            return -self.weight * x
+        return x * (next(self.script) if len(x) == 3 else 0)
+
+
+def run_with_losses(losses, stopping, model=None, **settings):
+    model = model or Counting(losses)
+    settings = {"epochs": len(losses), "optimizer": "sgd", "lr": 1} | settings
+    trainer = quiet(model, loss=lambda out, _: out.mean(), early_stopping=stopping, **settings)
+    history = trainer.fit((torch.ones(1),) * 2, (torch.ones(3),) * 2)
+    kept = history.epochs if history.best_epoch is None else history.best_epoch + 1
+    assert model.weight == model.epochs == kept
     return history
 
 
@@ -51,4 +59,11 @@ def test_bad_settings():
 
 
 def test_no_epoch_is_best_if_all_are_nan():
-    assert EarlyStopping().best_epoch(History(val_loss=[math.nan] * 2)) is None
+    assert run_with_losses([math.nan] * 2, EarlyStopping()).best_epoch is None
+
+
+def test_patience_carries_over_a_checkpoint(tmp_path):
+    losses, path = [2, 1, 3, 3, 3, 0], tmp_path / "run"
+    run_with_losses(losses, EarlyStopping(3), checkpoint=path, epochs=4)
+    history = run_with_losses(losses, EarlyStopping(3), Counting(losses[4:]), checkpoint=path)
+    assert (history["val_loss"], history.best_epoch) == (losses[:5], 1)

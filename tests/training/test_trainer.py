@@ -7,22 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
-from mlfast import EarlyStopping, Trainer
+import mlfast
+from mlfast import EarlyStopping
 from tests.accuracy import assert_identical, assert_near
-
-
-def blobs(rows=150, classes=3):
-    y = torch.arange(rows) % classes
-    return 5 * torch.eye(4)[y] + torch.randn(rows, 4), y
-
-
-def quiet(model, **settings):
-    return Trainer(
-        model, **{"epochs": 5, "lr": 0.1, "batch_size": 32, "progress": False} | settings
-    )
-
+from tests.training.helpers import blobs, quiet
 
 FORMS = {
     "tensors": lambda x, y: (x, y),
@@ -43,7 +34,9 @@ def test_learns_from_any_form_of_data(form):
     trainer = quiet(nn.Linear(4, 3))
     history = trainer.fit(FORMS[form](x, y))
     assert history["loss"][-1] < history["loss"][0] / 3
-    assert trainer.evaluate(FORMS[form](x, y)) == pytest.approx(trainer.evaluate((x, y)), rel=1e-4)
+    torch.testing.assert_close(
+        trainer.evaluate(FORMS[form](x, y)), trainer.evaluate((x, y)), rtol=1e-4, atol=0
+    )
     assert (trainer.predict(x) == y).float().mean() > 0.95
 
 
@@ -111,12 +104,6 @@ def test_evaluation_leaves_modes_and_statistics_alone():
     assert_identical(model.state_dict(), before)
 
 
-def test_divergence_is_an_error():
-    x = torch.randn(64, 4)
-    with pytest.raises(FloatingPointError, match="training loss became"):
-        quiet(nn.Linear(4, 1), loss="mse", optimizer="sgd", lr=1e12).fit((x, x.sum(1)))
-
-
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -149,3 +136,130 @@ def test_parameter_that_is_a_slice_of_something_larger():
     model.weight = nn.Parameter(whole[:, :4])
     assert quiet(model).fit(blobs())["accuracy"][-1] > 0.95
     assert not whole[:, 4:].any()
+
+
+def plain_loop(model, data, optimizer, steps, after_step=lambda: None):
+    def closure():
+        optimizer.zero_grad()
+        (loss := F.cross_entropy(model(data[0]), data[1])).backward()
+        return loss
+
+    for _ in range(steps):
+        optimizer.step(closure)
+        after_step()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.LBFGS, torch.optim.RMSprop, torch.optim.AdamW])
+@pytest.mark.parametrize("as_instance", [False, True])
+def test_any_optimizer(kind, as_instance):
+    (x, y), model = blobs(), nn.Linear(4, 3).double()
+    plain = copy.deepcopy(model)
+    optimizer = kind(model.parameters(), lr=0.1) if as_instance else kind
+    quiet(model, optimizer=optimizer, batch_size=None, epochs=2).fit((x, y))
+    plain_loop(plain, (x.double(), y), kind(plain.parameters(), lr=0.1), 2)
+    assert_near(model.parameters(), plain.parameters())
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "every", "last_lr"),
+    [
+        (lambda o: schedulers.ExponentialLR(o, 0.5), None, 0.1 / 2**5),
+        (lambda o: schedulers.ExponentialLR(o, 0.5), "batch", 0.1 / 2**25),
+        (lambda o: schedulers.OneCycleLR(o, 0.1, 26), None, 0.1 / 25e4),
+        (lambda o: schedulers.ReduceLROnPlateau(o, patience=0, threshold=0.99999), None, 1e-5),
+    ],
+)
+@pytest.mark.parametrize("kind", [nn.Linear, mlfast.models.LogisticRegression])
+@pytest.mark.filterwarnings("error")
+def test_schedulers_step_when_they_should(kind, scheduler, every, last_lr):
+    model = kind(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    quiet(model, optimizer=optimizer, scheduler=scheduler, schedule_every=every).fit(blobs())
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(last_lr)
+
+
+def test_single_examples():
+    model, sizes = nn.Linear(4, 3), []
+    model.register_forward_pre_hook(lambda m, x: sizes.append(len(x[0])) if m.training else None)
+    assert quiet(model, batch_size=1, epochs=2, lr=0.02).fit(blobs(60))["accuracy"][-1] > 0.9
+    assert sizes == [1] * 120
+
+
+@pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
+def test_mixed_precision(precision):
+    model, seen = nn.Linear(4, 3), set()
+    model.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+    trainer, (x, y) = quiet(model, mixed_precision=precision), blobs()
+    trainer.fit((x, y))
+    assert trainer.evaluate((x, y))["accuracy"] > 0.95
+    assert seen == {precision}
+    assert model.weight.dtype == trainer.predict_proba(x).dtype == torch.float32
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int64, torch.bool])
+def test_integers_are_measurements_or_tokens_as_the_model_needs(dtype):
+    y = torch.arange(60) % 2
+    x = y[:, None].expand(-1, 4).to(dtype)
+    for model in (nn.Linear(4, 2), nn.EmbeddingBag(2, 2)):
+        trainer = quiet(model)
+        trainer.fit((x, y))
+        assert_identical(trainer.predict(x), y)
+
+
+def test_a_model_that_works_in_place_does_not_change_the_data():
+    (x, y), model = blobs(), nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 3))
+    before = x.clone()
+    quiet(model, batch_size=None).fit((x, y), (x, y))
+    assert_identical(x, before)
+
+
+def test_a_frozen_block_keeps_its_statistics():
+    frozen = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False)).requires_grad_(False)
+    model, before = nn.Sequential(frozen, nn.BatchNorm1d(4)), copy.deepcopy(frozen.state_dict())
+    quiet(model).fit(blobs())
+    assert_identical(frozen.state_dict(), before)
+    assert model[1].num_batches_tracked == 25
+
+
+def test_any_metric_is_measured_on_all_validation_rows_and_can_be_monitored():
+    def rows(outputs, _):
+        return len(outputs)
+
+    trainer = quiet(
+        nn.Linear(4, 3), metrics=[rows], early_stopping=EarlyStopping(monitor="val_roc_auc")
+    )
+    history = trainer.fit(blobs(), blobs(70))
+    assert set(history["val_rows"]) == {70}
+    assert history["val_roc_auc"][history.best_epoch] == max(history["val_roc_auc"]) > 0.95
+
+
+def test_progress_counts_batches(capsys):
+    quiet(nn.Linear(4, 3), progress=True).fit(blobs())
+    assert "25/25" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"optimizer": "adamm"}, "optimizer must be"),
+        ({"lr": -1}, "lr must be"),
+        ({"metrics": ["f1"]}, "a metric must be"),
+        ({"metrics": [lambda *_: 0, lambda *_: 1]}, "different names"),
+        ({"mixed_precision": True}, "mixed_precision must be"),
+        ({"cuda_graph": True}, "needs a model on a CUDA device"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(ValueError, match=message):
+        quiet(nn.Linear(4, 3), **settings).fit(blobs())
+
+
+def test_select_chooses_on_the_validation_data():
+    train, validation = blobs(), blobs(50)
+    candidates = {lr: quiet(nn.Linear(4, 3), optimizer="sgd", lr=lr) for lr in (0, 1e38, 0.1)}
+    name, trainer, scores = mlfast.select(candidates, train, validation)
+    assert (name, trainer) == (0.1, candidates[0.1])
+    assert scores[0] > scores[0.1] == trainer.evaluate(validation)["loss"]
+    assert math.isnan(scores[1e38])
+    with pytest.raises(ValueError, match="must not share weights"):
+        mlfast.select({"a": trainer, "b": quiet(trainer.model)}, train, validation)

@@ -20,7 +20,7 @@ from mlfast.kernels.cpu.view import View, local, prefetch, vectors
 GROUP = 64  # units: the bits of a word, and 8 accumulators with AVX2
 
 # 64 x 64 weights (16 KiB in float32) stay in L1 while this many chains use them.
-_MOST_CHAINS = 64
+MOST_CHAINS = 64
 
 
 class Connections(NamedTuple):
@@ -48,9 +48,16 @@ def connections(weight: Tensor, bias: Tensor) -> Connections:
     return Connections(pack_panels(weight[None], GROUP)[:, 0], bias)
 
 
+def unpack(packed: Connections, weight: Tensor, bias: Tensor) -> None:
+    """The inverse of `connections`."""
+    for panel, columns in zip(packed.weight, weight.split(GROUP, 1), strict=True):
+        columns.copy_(panel[:, : columns.shape[1]])
+    bias.copy_(packed.bias[: len(bias)])
+
+
 def block_size(chains: int) -> int:
     """How many chains one task takes. No result depends on it."""
-    return min(_MOST_CHAINS, ceil_div(chains, torch.get_num_threads()))
+    return min(MOST_CHAINS, ceil_div(chains, torch.get_num_threads()))
 
 
 def state_scratch(dtype: torch.dtype, chains: int, units: int) -> State:
@@ -72,8 +79,8 @@ def mark_senders(state: State, chains: int, units: int, skip_zeros: bool) -> Non
     """Set the bits of `state` from its values."""
     values = vectors(state.values, GROUP)
     for group in range(values.shape[1]):
-        missing = (group + 1) * GROUP - units
-        present = (1 << (GROUP - missing)) - 1 if missing > 0 else -1
+        left = max(0, units - group * GROUP)
+        present = (1 << left) - 1 if left < GROUP else -1
         for chain in range(chains):
             nonzero = to_bits(values[chain, group] != 0) if skip_zeros else -1
             state.active[chain, group] = state.unsent[chain, group] = nonzero & present

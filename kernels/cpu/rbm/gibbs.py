@@ -50,14 +50,18 @@ class Settings(NamedTuple):
     n_states: int  # 1 unless the units are Potts
 
 
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
+    """What a task keeps of one layer, and where its last state goes."""
+
     inputs: Connections
     fields: View  # (groups, chains, 64)
     state: State
     out: View  # (chains, units)
 
 
-class _Chains(NamedTuple):
+class Chains(NamedTuple):
+    """What all tasks share."""
+
     start: View  # (chains, visible units)
     clamp: View  # the same, of bytes; no rows if no unit is clamped
     beta: View  # (chains,); none if all are 1
@@ -65,7 +69,9 @@ class _Chains(NamedTuple):
     n_states: int
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
+    """The chains of one task."""
+
     first: int
     size: int
     first_step: int  # of this launch
@@ -78,14 +84,15 @@ def _sums_afresh(half_step: int) -> bool:
 
 
 @jit
-def _beta(chains: _Chains, chain: int) -> float:
+def _beta(chains: Chains, chain: int) -> float:
     return chains.beta[chain] if len(chains.beta) > 0 else 1.0
 
 
 @subroutine
-def _update_fields(
-    senders: State, is_binary: bool, layer: _Layer, group: int, size: int, half_step: int
+def update_fields(
+    senders: State, is_binary: bool, layer: Layer, group: int, size: int, half_step: int
 ) -> None:
+    """Bring one group of the fields of `layer` up to date with `senders`."""
     fields = vectors(layer.fields, GROUP)[group, :size, 0]
     if _sums_afresh(half_step) or not is_binary:
         reset_fields(layer.inputs, group, fields)
@@ -97,12 +104,12 @@ def _update_fields(
 
 @subroutine
 def _sample_bits(
-    senders: State, is_binary: bool, layer: _Layer, chains: _Chains, block: _Block, half_step: int
+    senders: State, is_binary: bool, layer: Layer, chains: Chains, block: Block, half_step: int
 ) -> None:
     seed, state, fields = (chains.seed[0], chains.seed[1]), layer.state, vectors(layer.fields, DRAW)
     sends_all = _sums_afresh(half_step + 1)
     for group in range(len(fields)):
-        _update_fields(senders, is_binary, layer, group, block.size, half_step)
+        update_fields(senders, is_binary, layer, group, block.size, half_step)
         for chain in range(block.size):
             active, beta = 0, _beta(chains, block.first + chain)
             for draw in range(_DRAWS):
@@ -129,7 +136,7 @@ def _store_bits(state: State, out: View) -> None:
 
 @jit
 def _step_on_bits(
-    visible: _Layer, hidden: _Layer, chains: _Chains, block: _Block, step: int, is_last: bool
+    visible: Layer, hidden: Layer, chains: Chains, block: Block, step: int, is_last: bool
 ) -> None:
     _sample_bits(visible.state, step > block.first_step, hidden, chains, block, 2 * step)
     _sample_bits(hidden.state, True, visible, chains, block, 2 * step + 1)
@@ -140,7 +147,7 @@ def _step_on_bits(
 def _step_on_values(sample: Callable[[Vector, float, Vector], Vector]) -> Callable[..., None]:
     @jit
     def step_on_values(
-        visible: _Layer, hidden: _Layer, chains: _Chains, block: _Block, step: int, is_last: bool
+        visible: Layer, hidden: Layer, chains: Chains, block: Block, step: int, is_last: bool
     ) -> None:
         _sample_bits(visible.state, False, hidden, chains, block, 2 * step)
         seed, values, count = (
@@ -149,7 +156,7 @@ def _step_on_values(sample: Callable[[Vector, float, Vector], Vector]) -> Callab
             chains.start.shape[1],
         )
         for group in range(len(visible.fields)):
-            _update_fields(hidden.state, True, visible, group, block.size, 2 * step + 1)
+            update_fields(hidden.state, True, visible, group, block.size, 2 * step + 1)
             for chain in range(block.size):
                 for draw in range(_DRAWS * group, _DRAWS * (group + 1)):
                     noise = draw_noise(seed, block.first + chain, 2 * step + 1, draw)
@@ -171,30 +178,42 @@ def _step_on_values(sample: Callable[[Vector, float, Vector], Vector]) -> Callab
 
 
 _STEPS = (_step_on_bits, *map(_step_on_values, (units.bernoulli, units.gaussian, units.potts)))
-_step = specialized(_STEPS.__getitem__)
+gibbs_step = specialized(_STEPS.__getitem__)
+
+
+def step_kind(units: str, is_clamped: bool) -> Constant:
+    """The first argument of `gibbs_step`."""
+    return Constant(_AS_BITS if units == "bernoulli" and not is_clamped else _AS_VALUES[units])
+
+
+def make_layer(inputs: Connections, block: int, out: Tensor) -> Layer:
+    """Room for blocks of this many chains."""
+    units = len(inputs.bias)
+    fields = Scratch(out.dtype, (units // GROUP, block, GROUP))
+    return Layer(inputs, fields, state_scratch(out.dtype, block, units), out)
 
 
 @jit
 def _run_chains(
     task: int,
     kind: Constant,
-    chains: _Chains,
-    visible: _Layer,
-    hidden: _Layer,
+    chains: Chains,
+    visible: Layer,
+    hidden: Layer,
     first_step: int,
     end_step: int,
 ) -> None:
     size = visible.fields.shape[1]
     start = chains.start[task * size : (task + 1) * size]
-    block = _Block(task * size, len(start), first_step)
+    block = Block(task * size, len(start), first_step)
     load_state(start, visible.state, True)
     for step in range(first_step, end_step):
-        _step(kind, visible, hidden, chains, block, step, step == end_step - 1)
+        gibbs_step(kind, visible, hidden, chains, block, step, step == end_step - 1)
     _store_bits(hidden.state, hidden.out[block.first :][: block.size])
 
 
 @replayed
-def run_chains(
+def _run(
     start: Tensor,
     clamp: Tensor | None,
     beta: Tensor | None,
@@ -202,30 +221,18 @@ def run_chains(
     settings: Settings,
     visible_out: Tensor,
     hidden_out: Tensor,
-    to_visible: Tensor,
+    weight: Tensor,
     visible_bias: Tensor,
-    to_hidden: Tensor,
     hidden_bias: Tensor,
 ) -> None:
-    """Fill the outputs. Each weight is packed, or else a matrix; the biases are padded."""
-    count, dtype = len(start), start.dtype
+    """Fill the outputs. The biases are padded."""
+    count = len(start)
     block = block_size(count)
-    visible, hidden = (
-        _Layer(
-            connections(weight, bias) if weight.ndim == 2 else Connections(weight, bias),
-            Scratch(dtype, (len(bias) // GROUP, block, GROUP)),
-            state_scratch(dtype, block, len(bias)),
-            out,
-        )
-        for weight, bias, out in (
-            (to_visible, visible_bias, visible_out),
-            (to_hidden, hidden_bias, hidden_out),
-        )
-    )
-    is_plain = settings.units == "bernoulli" and clamp is None
-    kind = Constant(_AS_BITS if is_plain else _AS_VALUES[settings.units])
+    visible = make_layer(connections(weight.T, visible_bias), block, visible_out)
+    hidden = make_layer(connections(weight, hidden_bias), block, hidden_out)
+    kind = step_kind(settings.units, clamp is not None)
     clamp = start.new_empty(0, 0, dtype=torch.uint8) if clamp is None else clamp
-    chains = _Chains(
+    chains = Chains(
         start, clamp, start.new_empty(0) if beta is None else beta, seed, settings.n_states
     )
     step_cost = block * (len(visible_bias) + 100) * (len(hidden_bias) + 100)
@@ -259,16 +266,15 @@ def gibbs(
     """Run chains from `visible`, (chains, n_visible). Returns the last (visible, hidden)."""
     outputs = visible.new_empty(visible.shape), visible.new_empty(visible.shape[0], weight.shape[1])
     mask = None if clamp is None else clamp.view(torch.uint8)
-    run_chains(
+    _run(
         visible,
         mask,
         beta,
         seed,
         settings,
         *outputs,
-        weight.T,
-        padded_bias(visible_bias),
         weight,
+        padded_bias(visible_bias),
         padded_bias(hidden_bias),
     )
     return outputs

@@ -1,5 +1,6 @@
 """The restricted Boltzmann machine."""
 
 from mlfast.models.rbm.model import RBM
+from mlfast.models.rbm.stacking import pretrain
 
-__all__ = ["RBM"]
+__all__ = ["RBM", "pretrain"]

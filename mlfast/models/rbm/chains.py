@@ -5,57 +5,41 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mlfast.kernels.sizes import ceil_div
+from mlfast.models.arguments import check_choice
 from mlfast.ops.checks import check_count
 from mlfast.ops.rbm.ascent import Ascent
 
 
 @dataclass
 class Chains:
-    """Contrastive divergence: the chains start from each batch."""
+    """Under "cd" they start from each batch. Under "pcd" and "pt" they start once, and persist."""
 
-    follows_rows = True
-
-    ascent: Ascent
+    method: str
     steps: int
     count: int
     temperatures: int
-    states: Tensor | None = None
+    states: Tensor | None = None  # by temperature, the coldest first
 
-    def advance(self, batch: Tensor) -> Tensor:
-        """Return samples to set against `batch`."""
-        return self.ascent.run_chains(batch, self.steps)[0]
+    def start(self, data: Tensor, rows: Tensor) -> None:
+        """If chains that persist have no states yet, take them from these rows."""
+        if self.method != "cd" and self.states is None:
+            count = self.count * (self.temperatures if self.method == "pt" else 1)
+            self.states = data[rows[torch.arange(count, device=rows.device) % len(rows)]]
 
-    def _resume(self, batch: Tensor, count: int) -> Tensor:
-        return batch[torch.arange(count) % len(batch)] if self.states is None else self.states
-
-
-class PersistentChains(Chains):
-    """The chains start from the first batch, and then carry on."""
-
-    follows_rows = False
-
-    def advance(self, batch: Tensor) -> Tensor:
-        self.states = super().advance(self._resume(batch, self.count))
-        return self.states
-
-
-class TemperedChains(PersistentChains):
-    """Parallel tempering: each chain has hotter replicas, with which it trades states."""
-
-    def advance(self, batch: Tensor) -> Tensor:
-        betas = torch.arange(self.temperatures, 0, -1).to(batch) / self.temperatures
-        start = self._resume(batch, self.temperatures * self.count)
-        visible, hidden = self.ascent.run_chains(
-            start, self.steps, betas.repeat_interleave(self.count)
+    def temper(self, ascent: Ascent) -> Tensor:
+        """Advance all replicas, let neighbours trade states, and return the coldest."""
+        assert self.states is not None
+        betas = torch.arange(self.temperatures, 0, -1).to(self.states) / self.temperatures
+        visible, hidden = ascent.run_chains(
+            self.states, self.steps, betas.repeat_interleave(self.count)
         )
-        energies = self.ascent.units.energy(visible, hidden, *self.ascent.parameters).view(
-            self.temperatures, self.count
-        )
+        energies = ascent.units.energy(visible, hidden, *ascent.parameters).view(-1, self.count)
         order = torch.arange(len(visible), device=visible.device).view_as(energies)
         for parity in (0, 1):
             cold, hot = slice(parity, -1, 2), slice(parity + 1, None, 2)
             gain = (betas[cold] - betas[hot])[:, None] * (energies[cold] - energies[hot])
-            trades = torch.rand_like(gain).log() < gain
+            trades = torch.empty_like(gain).uniform_(generator=ascent.generator).log() < gain
             for table in (energies, order):
                 table[cold], table[hot] = (
                     table[hot].where(trades, table[cold]),
@@ -65,19 +49,16 @@ class TemperedChains(PersistentChains):
         return self.states[: self.count]
 
 
-_METHODS = {"cd": Chains, "pcd": PersistentChains, "pt": TemperedChains}
-
-
 def make_chains(
-    method: str, ascent: Ascent, steps: int, count: int | None, batch_size: int, temperatures: int
+    method: str, steps: int, count: int | None, batch_size: int, temperatures: int, processes: int
 ) -> Chains:
-    """Check the arguments of `RBM.fit` that describe the chains."""
-    if not isinstance(method, str) or method.lower() not in _METHODS:
-        raise ValueError(f"method must be one of {', '.join(map(repr, _METHODS))}, got {method!r}")
-    kind = _METHODS[method.lower()]
-    if kind is Chains and count is not None:
+    """Check the arguments of `RBM.fit` that describe the chains, and take one process's share."""
+    method = check_choice("method", method, ("cd", "pcd", "pt"))
+    if method == "cd" and count is not None:
         raise ValueError(f"chains must be None for method='cd', which has one per row, got {count}")
-    count = check_count("chains", batch_size if count is None else count, 1)
-    return kind(
-        ascent, check_count("steps", steps, 1), count, check_count("temperatures", temperatures, 1)
+    return Chains(
+        method,
+        check_count("steps", steps, 1),
+        ceil_div(check_count("chains", batch_size if count is None else count, 1), processes),
+        check_count("temperatures", temperatures, 1),
     )

@@ -1,6 +1,7 @@
 """`RBM`."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,15 +13,16 @@ from mlfast.arrays import as_tensor
 from mlfast.models.rbm import likelihood
 from mlfast.models.rbm.chains import make_chains
 from mlfast.models.rbm.likelihood import LogPartition
-from mlfast.models.rbm.training import Run, learning_rates, with_weights
+from mlfast.models.rbm.training import ContrastiveDivergence, learning_rates, with_weights
 from mlfast.ops.checks import check_count
 from mlfast.ops.precision import working_dtype
-from mlfast.ops.rbm.ascent import Rule, start_ascent
+from mlfast.ops.rbm.ascent import Ascent
 from mlfast.ops.rbm.gibbs import draw_seed, sample
 from mlfast.ops.rbm.units import BERNOULLI, Units, check_units
 from mlfast.training import EarlyStopping, History
-from mlfast.training.data import TensorBatches
-from mlfast.training.loop import Loop
+from mlfast.training.data import Columns, row_major
+from mlfast.training.loop import Callback, Loop
+from mlfast.training.processes import ALONE, join
 
 INITIAL_SPREAD = 0.01  # of the weights: small, so that no unit starts saturated
 
@@ -196,6 +198,9 @@ class RBM(nn.Module):
         centered: bool = False,
         sample_weight: Any = None,
         early_stopping: EarlyStopping | None = None,
+        callbacks: Sequence[Callback] = (),
+        checkpoint: str | os.PathLike[str] | None = None,
+        distributed: bool = True,
         progress: bool = True,
     ) -> History:
         """Train by stochastic gradient ascent on the likelihood.
@@ -219,31 +224,35 @@ class RBM(nn.Module):
             Take the gradient with units measured from their means, which often learns faster.
         sample_weight : array of shape (rows,), optional
             For data in an array or a tensor. Only the ratios matter.
+        early_stopping, callbacks, checkpoint, distributed, progress
+            As in `Trainer`. A checkpoint holds the chains too.
 
         Returns
         -------
         History
             With `"reconstruction_error"`: the mean squared difference between a row and one
-            Gibbs step from it, in training on every 16th batch.
+            Gibbs step from it, in training on one row in 32.
         """
-        loop = Loop(epochs, batch_size, early_stopping, progress)
-        train, validation = loop.batches(self, ("data",), data, validation)
-        for batches in (train, validation):
-            if isinstance(batches, TensorBatches):
-                self._visible(batches.columns[0].flatten(1))
-        if sample_weight is not None:
-            train = with_weights(train, sample_weight, self.weight)
-        rates = learning_rates(lr, epochs, self.units)
-
+        loop = Loop(epochs, batch_size, early_stopping, callbacks, checkpoint, progress)
+        processes = join(self) if distributed else ALONE
         weight, visible_bias, hidden_bias = (tensor.detach() for tensor in self._tensors())
-        ascent = start_ascent(
-            (weight, visible_bias, hidden_bias), self._units, Rule(momentum, weight_decay, centered)
+        learner = ContrastiveDivergence(
+            self,
+            Ascent(
+                (weight, visible_bias, hidden_bias), self._units, momentum, weight_decay, centered
+            ),
+            make_chains(method, steps, chains, batch_size, temperatures, processes.count),
+            learning_rates(lr, epochs, self.units),
+            processes,
         )
-        negative = make_chains(method, ascent, steps, chains, batch_size, temperatures)
-        run = Run(
-            ascent, negative, rates, self._visible, is_checked=isinstance(train, TensorBatches)
-        )
-        return loop.run(self, run.step, run.measure, train, validation, run.start_epoch)
+        train, validation = loop.open(Columns(("data",), self._rows), data, validation)
+        if sample_weight is not None:
+            train = with_weights(train, sample_weight)
+        loop.run(learner, train, validation, history := History())
+        return history
+
+    def _rows(self, data: Tensor) -> tuple[Tensor]:
+        return (row_major(self._visible(data.flatten(1) if data.ndim > 1 else data[:, None])),)
 
     def _tensors(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.weight, self.visible_bias, self.hidden_bias

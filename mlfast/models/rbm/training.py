@@ -1,20 +1,25 @@
-"""An RBM's steps, for the epoch loop."""
+"""An RBM's `Learner`."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from mlfast.arrays import as_tensor
 from mlfast.models.rbm.chains import Chains
 from mlfast.ops.rbm.ascent import Ascent
-from mlfast.training.data import Batches, TensorBatches
+from mlfast.training.data import Data, InMemory
+from mlfast.training.learner import Learner, Tally
+from mlfast.training.processes import Processes
+from mlfast.training.sampling import Plan
 
 _DEFAULT_LR = {"bernoulli": 0.05, "potts": 0.05, "gaussian": 0.005}  # Gaussian units are unbounded
-_MEASURED_EVERY = 16  # batches: measuring costs as much as a step
+_MEASURED_EVERY = 32  # batches: measuring costs about as much as a step
 
 
 def learning_rates(
@@ -29,55 +34,113 @@ def learning_rates(
     for rate in rates:
         if not 0 <= rate < math.inf:
             raise ValueError(f"lr must be finite and not negative, got {rate}")
-    return rates
+    return list(map(float, rates))
 
 
-def with_weights(batches: Batches, sample_weight: Any, like: Tensor) -> TensorBatches:
+def with_weights(data: Data, sample_weight: Any) -> InMemory:
     """Add a column of weights whose mean is 1."""
-    if not isinstance(batches, TensorBatches):
+    if not isinstance(data, InMemory):
         raise TypeError("sample_weight needs the data in an array or a tensor")
-    (data,), weights = batches.columns, as_tensor("sample_weight", sample_weight).to(like)
-    if weights.shape != data.shape[:1]:
+    (rows,) = data.columns
+    weights = as_tensor("sample_weight", sample_weight).to(rows)
+    if weights.shape != rows.shape[:1]:
         raise ValueError(
-            f"sample_weight must have shape ({len(data)},), got {tuple(weights.shape)}"
+            f"sample_weight must have shape ({len(rows)},), got {tuple(weights.shape)}"
         )
     if not (weights.min() >= 0 and 0 < weights.mean() < math.inf):
         raise ValueError("sample_weight must be finite, not negative and not all 0")
-    return dataclasses.replace(batches, columns=[data, weights / weights.mean()])
+    return dataclasses.replace(data, columns=[rows, weights / weights.mean()])
 
 
-@dataclasses.dataclass
-class Run:
-    """One call of `fit`."""
+def _with_optional_weights(visible: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Any]:
+    return visible, weights
 
-    ascent: Ascent
-    chains: Chains
-    rates: list[float]
-    check: Callable[[Tensor], Tensor]  # returns valid visible states, or raises
-    is_checked: bool  # whether all training rows have been through `check` already
-    epoch: int = 0
-    updates: int = 0
 
-    def start_epoch(self, epoch: int) -> None:
-        self.epoch, self.updates = epoch, 0
+class ContrastiveDivergence(Learner):
+    """Each process has chains and random numbers of its own, and all share the gradient."""
 
-    def measure(self, rows: Tensor) -> dict[str, Tensor]:
-        visible = self.check(rows.flatten(1))
-        if not self.ascent.parameters[0].sum().isfinite():  # samples would still look fine
-            raise FloatingPointError(
-                "the weights are no longer finite: lower lr, or scale the data"
+    objective = "reconstruction_error"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        ascent: Ascent,
+        chains: Chains,
+        rates: list[float],
+        processes: Processes,
+    ) -> None:
+        self.model, self.processes = model, processes
+        self.ascent, self.chains, self.rates = ascent, chains, rates
+        seed = int(torch.randint(2**31, (), device="cpu")) + processes.rank
+        self.generator = ascent.generator = torch.Generator(ascent.parameters[0].device)
+        self.generator.manual_seed(seed)
+
+    def train(self, data: Data, epoch: int, tally: Tally) -> Iterator[int]:
+        if isinstance(data, InMemory) and self.processes.count == 1 and self.chains.method != "pt":
+            return self._by_stretches(data, self.rates[epoch], tally)
+        return self._by_batches(data, epoch, tally)
+
+    def measure(self, data: Data) -> dict[str, float]:
+        tally = Tally()
+        for (visible,), share in data.batches(self.processes):
+            if share:
+                self._add_error(visible, tally)
+        return tally.means(self.processes)
+
+    def settings(self) -> dict[str, Any]:
+        ascent, chains = self.ascent, self.chains
+        return {
+            "lr": self.rates[0],
+            "update rule": (*ascent.units, ascent.momentum, ascent.weight_decay, ascent.centered),
+            "kind of chain": (chains.method, chains.steps, chains.count, chains.temperatures),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "velocities": self.ascent.velocities,
+            "centres": self.ascent.centres,
+            "own": (self.chains.states, self.generator.get_state()),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        (states, random), device = state["own"], self.generator.device
+        self.ascent.velocities = [velocity.to(device) for velocity in state["velocities"]]
+        self.ascent.centres = [centre.to(device) for centre in state["centres"]]
+        self.chains.states = None if states is None else states.to(device)
+        self.generator.set_state(random)
+
+    def _by_stretches(self, data: InMemory, lr: float, tally: Tally) -> Iterator[int]:
+        visible, weights = _with_optional_weights(*data.columns)
+        chains, (rows, sizes) = self.chains, data.sampling.draw()
+        plan = Plan(rows.to(visible.device), sizes)
+        chains.start(visible, plan.rows)
+        most_rows = self.ascent.rows_at_once(data.sampling.batch_size, chains.states, chains.steps)
+        for rows, sizes in plan.stretches(most_rows):
+            self._add_error(visible[rows[: max(sizes[0], len(rows) // _MEASURED_EVERY)]], tally)
+            self.ascent.run(visible, weights, rows, sizes, chains.states, chains.steps, lr)
+            yield len(sizes)
+
+    def _by_batches(self, data: Data, epoch: int, tally: Tally) -> Iterator[int]:
+        chains, processes = self.chains, self.processes
+        for index, (columns, share) in enumerate(data.batches(processes, epoch)):
+            visible, weights = _with_optional_weights(*columns)
+            if index % _MEASURED_EVERY == 0 and share:
+                self._add_error(visible, tally)
+            rows = torch.arange(len(visible), device=visible.device)
+            chains.start(visible, rows)
+            is_tempered = chains.method == "pt"
+            self.ascent.run(
+                visible,
+                weights,
+                rows,
+                [len(rows)],
+                chains.temper(self.ascent) if is_tempered else chains.states,
+                0 if is_tempered else chains.steps,
+                self.rates[epoch],
+                functools.partial(processes.add_up, share=share) if processes.count > 1 else None,
             )
-        return {"reconstruction_error": F.mse_loss(self.ascent.run_chains(visible, 1)[0], visible)}
+            yield 1
 
-    def step(self, rows: Tensor, weights: Tensor | None = None) -> dict[str, Tensor]:
-        visible = (
-            rows.flatten(1).to(self.ascent.parameters[0].dtype)
-            if self.is_checked
-            else self.check(rows.flatten(1))
-        )
-        negative = self.chains.advance(visible)
-        self.ascent.step(
-            visible, weights, negative, self.rates[self.epoch], self.chains.follows_rows
-        )
-        self.updates += 1
-        return self.measure(rows) if self.updates % _MEASURED_EVERY == 1 else {}
+    def _add_error(self, visible: Tensor, tally: Tally) -> None:
+        error = F.mse_loss(self.ascent.run_chains(visible, 1)[0], visible)
+        tally.add(self.objective, float(error) * len(visible), len(visible))

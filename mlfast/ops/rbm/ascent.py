@@ -1,47 +1,71 @@
 """Gradient ascent on an RBM's likelihood, from data and from chains."""
 
-import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from mlfast.kernels.philox import WORD
 from mlfast.ops.backends import runs_kernel
-from mlfast.ops.rbm.gibbs import draw_seed, gibbs
+from mlfast.ops.rbm.gibbs import gibbs
 from mlfast.ops.rbm.units import Units
+from mlfast.ops.registry import kernel_op
 
 _CENTRE_RATE = 0.01  # how fast the centres follow the data's means
+_BETWEEN_SIGNALS = 1 << 33  # rows times weights times passes over them: a fraction of a second
 
 
-class Rule(NamedTuple):
-    """How a gradient becomes a step: as in `torch.optim.SGD`, but the biases do not decay."""
+def _rbm_steps_cpu(*arguments: Any) -> None:
+    from mlfast.kernels.cpu.rbm.gibbs import Settings
+    from mlfast.kernels.cpu.rbm.training import train
 
-    momentum: float
-    weight_decay: float
-    centered: bool
-
-
-def _rates(like: Tensor, rows: int, weights: Tensor | None, chains: int) -> Tensor:
-    """Each phase is a mean over its own rows. Weights, whose overall mean is 1, scale both."""
-    if weights is None:
-        return torch.cat((like.new_full((rows,), 1 / rows), like.new_full((chains,), -1 / chains)))
-    return torch.cat((weights / rows, (-weights.mean() / chains).expand(chains)))
+    *tensors, steps, kind, n_states = arguments
+    train(*tensors, settings=Settings(steps, kind, n_states))  # type: ignore[misc]
 
 
+_rbm_steps = kernel_op(
+    "_rbm_steps",
+    "(Tensor data, Tensor rows, Tensor weights, Tensor sizes, Tensor seeds, Tensor(a!)? chains, "
+    "Tensor(b!)[] parameters, Tensor(c!)[] velocities, Tensor rule, int steps, str units, "
+    "int n_states) -> ()",
+    cpu=_rbm_steps_cpu,
+    fake=lambda *_: None,
+)
+
+
+@dataclass
 class Ascent:
-    """Updates parameters in place. Nothing else may change them while it is in use."""
+    """Updates parameters in place, as `torch.optim.SGD` would, but the biases do not decay."""
 
-    def __init__(self, parameters: tuple[Tensor, Tensor, Tensor], units: Units, rule: Rule) -> None:
-        self.parameters, self.units, self.rule = parameters, units, rule
-        self.velocities = [torch.zeros_like(parameter) for parameter in parameters]
-        self.generator: torch.Generator | None = None
-        self.centres: list[Tensor] = []
+    parameters: tuple[Tensor, Tensor, Tensor]  # which must not require gradients
+    units: Units
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    centered: bool = False
+    generator: torch.Generator | None = None
+    velocities: list[Tensor] = field(init=False)
+    centres: list[Tensor] = field(init=False, default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.momentum < 1:
+            raise ValueError(f"momentum must be at least 0 and below 1, got {self.momentum}")
+        if not 0 <= self.weight_decay < math.inf:
+            raise ValueError(
+                f"weight_decay must be finite and not negative, got {self.weight_decay}"
+            )
+        self.velocities = list(map(torch.zeros_like, self.parameters if self.momentum else ()))
 
     def run_chains(
         self, start: Tensor, steps: int, beta: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """`gibbs` at the present parameters."""
+        if not self.parameters[0].sum().isfinite():
+            raise FloatingPointError(
+                "the weights are no longer finite: lower lr, or scale the data"
+            )
         kind, n_states = self.units
         return gibbs(
             start,
@@ -53,29 +77,76 @@ class Ascent:
             generator=self.generator,
         )
 
-    def step(
-        self, data: Tensor, weights: Tensor | None, chains: Tensor, lr: float, per_row: bool
+    def rows_at_once(self, batch_size: int, chains: Tensor | None, steps: int) -> int:
+        """How many rows `run` should get, so that Ctrl-C is soon heard."""
+        count = batch_size if chains is None else len(chains)
+        step_cost = (self.parameters[0].numel() + 10_000) * (16 + batch_size + count * (1 + steps))
+        return batch_size * (1 + _BETWEEN_SIGNALS // step_cost)
+
+    def run(
+        self,
+        data: Tensor,
+        weights: Tensor | None,
+        rows: Tensor,
+        sizes: list[int],
+        chains: Tensor | None,
+        steps: int,
+        lr: float,
+        combine: Callable[[list[Tensor]], None] | None = None,
     ) -> None:
-        """Take one step. With `per_row`, each chain takes the weight of the row it came from."""
+        """Take a step for each batch: the next `sizes[i]` of `rows`, which index `data`.
+
+        Before each, `chains` advance in place by `steps`, which may be 0. If they are None, a chain
+        starts from each row instead. `weights` has one for each row of `data`, and a mean of 1.
+        `combine` turns this process's sums into those of all.
+        """
+        if int(rows.min()) < 0 or int(rows.max()) >= len(data):
+            raise IndexError(f"the sampler must give rows from 0 to {len(data) - 1}")
+        weights = data.new_ones(len(rows)) if weights is None else weights[rows]
+        obstacle = (
+            "centred or shared gradients have no kernel" if self.centered or combine else None
+        )
+        if not runs_kernel("RBM update", data, *self.parameters, obstacle=obstacle):
+            for index, its_weights in zip(rows.split(sizes), weights.split(sizes), strict=True):
+                self._step(data[index], its_weights, chains, steps, lr, combine or (lambda _: None))
+            return
+        seeds = rows.new_zeros(len(sizes), 2)
+        if steps:  # the keys that one `gibbs` for each batch would draw
+            seeds.random_(WORD + 1, generator=self.generator)
+        rule = data.new_tensor([lr, self.momentum, self.weight_decay])
+        state = chains, self.parameters, self.velocities
+        _rbm_steps(
+            data, rows, weights, rows.new_tensor(sizes), seeds, *state, rule, steps, *self.units
+        )
+
+    def _step(
+        self,
+        data: Tensor,
+        weights: Tensor,
+        chains: Tensor | None,
+        steps: int,
+        lr: float,
+        combine: Callable[[list[Tensor]], None],
+    ) -> None:
+        # Each phase is a mean over its own rows, and the rows' weights scale both.
+        if chains is None:
+            chains, chain_rates = self.run_chains(data, steps)[0], weights / len(data)
+        else:
+            chain_rates = (weights.mean() / len(chains)).expand(len(chains))
+            if steps:
+                chains.copy_(self.run_chains(chains, steps)[0])
         weight, _, hidden_bias = self.parameters
-        visible = torch.cat((data, chains))
-        rates = self._signed_rates(data, weights, chains, per_row)
+        visible, rates = torch.cat((data, chains)), torch.cat((weights / len(data), -chain_rates))
         hidden = torch.addmm(hidden_bias, visible, weight).sigmoid_()
         slopes = [visible.T @ (hidden * rates[:, None]), rates @ visible, rates @ hidden]
-        if self.rule.centered:
-            self._centre(slopes, [data.mean(0), hidden[: len(data)].mean(0)])
-        slopes[0].sub_(weight, alpha=self.rule.weight_decay)
-        for parameter, velocity, slope in zip(
-            self.parameters, self.velocities, slopes, strict=True
-        ):
-            parameter.add_(velocity.mul_(self.rule.momentum).add_(slope), alpha=lr)
-
-    def _signed_rates(
-        self, data: Tensor, weights: Tensor | None, chains: Tensor, per_row: bool
-    ) -> Tensor:
-        if per_row and weights is not None:
-            return torch.cat((weights, -weights)) / len(data)
-        return _rates(data, len(data), weights, len(chains))
+        means = [data.mean(0), hidden[: len(data)].mean(0)] if self.centered else []
+        combine(slopes + means)
+        if self.centered:
+            self._centre(slopes, means)
+        slopes[0].sub_(weight, alpha=self.weight_decay)
+        for velocity, slope in zip(self.velocities, slopes, strict=False):
+            velocity.mul_(self.momentum).add_(slope)
+        torch._foreach_add_(self.parameters, self.velocities or slopes, alpha=lr)
 
     def _centre(self, slopes: list[Tensor], means: list[Tensor]) -> None:
         """Turn `slopes` into the gradient for units that are measured from their means."""
@@ -87,72 +158,3 @@ class Ascent:
         d_weight.addr_(visible, d_hidden, alpha=-1).addr_(d_visible, hidden, alpha=-1)
         d_visible.sub_(d_weight @ hidden)
         d_hidden.sub_(visible @ d_weight)
-
-
-class _FusedAscent(Ascent):
-    """The same on the kernels, whose update leaves the weights packed for the next chains."""
-
-    def __init__(self, parameters: tuple[Tensor, Tensor, Tensor], units: Units, rule: Rule) -> None:
-        from mlfast.kernels.cpu.rbm import fields, gibbs, update
-
-        super().__init__(parameters, units, rule)
-        self.gibbs, self.update, self.group = gibbs, update.update, fields.GROUP
-        torch.autograd.graph.increment_version(parameters)  # autograd cannot see a kernel's writes
-        weight, visible_bias, hidden_bias = parameters
-        self.packed = (
-            *fields.connections(weight.T, fields.padded_bias(visible_bias).clone()),
-            *fields.connections(weight, fields.padded_bias(hidden_bias).clone()),
-        )
-        self.settings, self.lr = weight.new_tensor([0, rule.momentum, rule.weight_decay]), 0.0
-        self.model = (
-            *parameters,
-            *self.packed,
-            *map(torch.zeros_like, self.packed[1:]),
-            self.settings,
-        )
-        self.plain_rates = functools.cache(
-            lambda rows, chains: self._padded(_rates(weight, rows, None, chains))
-        )
-
-    def _padded(self, rates: Tensor) -> Tensor:
-        return torch.nn.functional.pad(rates, (0, -len(rates) % self.group))
-
-    def run_chains(
-        self, start: Tensor, steps: int, beta: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        outputs = (
-            start.new_empty(start.shape),
-            start.new_empty(start.shape[0], self.parameters[2].shape[0]),
-        )
-        self.gibbs.run_chains(
-            start,
-            None,
-            beta,
-            draw_seed(start, self.generator),
-            self.gibbs.Settings(steps, *self.units),
-            *outputs,
-            *self.packed,
-        )
-        return outputs
-
-    def step(
-        self, data: Tensor, weights: Tensor | None, chains: Tensor, lr: float, per_row: bool
-    ) -> None:
-        if lr != self.lr:
-            self.settings[0] = self.lr = lr
-        if weights is None:
-            rates = self.plain_rates(data.shape[0], chains.shape[0])
-        else:
-            rates = self._padded(self._signed_rates(data, weights, chains, per_row))
-        self.update(torch.cat((data, chains)), rates, *self.model)
-
-
-def start_ascent(parameters: tuple[Tensor, Tensor, Tensor], units: Units, rule: Rule) -> Ascent:
-    """Return the fastest `Ascent` for these parameters, which must not require gradients."""
-    if not 0 <= rule.momentum < 1:
-        raise ValueError(f"momentum must be at least 0 and below 1, got {rule.momentum}")
-    if not 0 <= rule.weight_decay < math.inf:
-        raise ValueError(f"weight_decay must be finite and not negative, got {rule.weight_decay}")
-    obstacle = "centred gradients have no kernel" if rule.centered else None
-    is_fused = runs_kernel("RBM update", *parameters, obstacle=obstacle)
-    return (_FusedAscent if is_fused else Ascent)(parameters, units, rule)

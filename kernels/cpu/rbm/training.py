@@ -1,0 +1,220 @@
+"""Contrastive divergence, plain or persistent, for many batches in one launch.
+
+A step has two phases. The first runs the chains and finds every row's hidden means, by blocks of
+rows. The second updates the weights, by groups of visible units.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlfast.kernels.cpu.compiler.jit import Constant, jit, subroutine
+from mlfast.kernels.cpu.copy import copy
+from mlfast.kernels.cpu.functions import sigmoid
+from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.rbm.fields import (
+    GROUP,
+    MOST_CHAINS,
+    connections,
+    load_state,
+    padded_bias,
+    state_scratch,
+    unpack,
+)
+from mlfast.kernels.cpu.rbm.gibbs import (
+    Block,
+    Chains,
+    Layer,
+    Settings,
+    gibbs_step,
+    make_layer,
+    step_kind,
+    update_fields,
+)
+from mlfast.kernels.cpu.rbm.update import Model, Rows, update_group
+from mlfast.kernels.cpu.simd import where
+from mlfast.kernels.cpu.team import Team, claim, join, launch_team, share_of, task_of, team_size
+from mlfast.kernels.cpu.threads import Scratch
+from mlfast.kernels.cpu.view import View, vectors
+
+_NEVER_ON = -60  # such a field's mean would put denormals, which are slow, into the weights
+
+
+class _Data(NamedTuple):
+    visible: View
+    rows: View  # the batches, end to end
+    weights: View  # one for each of `rows`
+
+
+class _Sampler(NamedTuple):
+    visible: Layer
+    hidden: Layer
+    chains: Chains
+    steps: int
+    persistent: int  # how many chains persist, or 0 if each row starts one
+    keeps_bits: int
+
+
+@subroutine
+def _sum_fields(sampler: _Sampler, size: int, is_binary: bool, half_step: int) -> None:
+    for group in range(len(sampler.hidden.fields)):
+        update_fields(sampler.visible.state, is_binary, sampler.hidden, group, size, half_step)
+
+
+@subroutine
+def _store_means(fields: View, rows: Rows, first: int, size: int) -> None:
+    for group in range(len(fields)):
+        for row in range(size):
+            field, mean = vectors(fields)[group, row], vectors(rows.means)[group, first + row]
+            for index in range(len(field)):
+                chance = where(field[index] < _NEVER_ON, 0, sigmoid(field[index]))
+                mean[index] = rows.rates[first + row] * chance
+
+
+@jit
+def _load_data(
+    batch: _Data, first: int, end: int, rows: Rows, offset: int, sampler: _Sampler
+) -> None:
+    for row in range(first, end):
+        copy(batch.visible[batch.rows[row] :][:1], rows.visible[offset + row :])
+        rows.rates[offset + row] = batch.weights[row] / len(batch.rows)
+    load_state(
+        rows.visible[offset + first : offset + end, : batch.visible.shape[1]],
+        sampler.visible.state,
+        True,
+    )
+
+
+@jit
+def _sample_block(
+    kind: Constant, block: int, blocks: int, batch: _Data, sampler: _Sampler, rows: Rows
+) -> None:
+    """Fill one block of the data's `rows`, and one of the chains'."""
+    size, visible, hidden = len(batch.rows), sampler.visible, sampler.hidden
+    count = len(rows.visible) - size
+    first, end = share_of(size, block, blocks)
+    _load_data(batch, first, end, rows, count, sampler)
+    if sampler.persistent:
+        _sum_fields(sampler, end - first, False, 0)
+        _store_means(hidden.fields, rows, count + first, end - first)
+        first, end = share_of(count, block, blocks)
+        load_state(visible.out[first:end], visible.state, True)
+        total = 0.0
+        for row in range(size):
+            total += batch.weights[row]
+        for chain in range(first, end):
+            rows.rates[chain] = -total / (size * count)
+    else:
+        for chain in range(first, end):
+            rows.rates[chain] = -rows.rates[count + chain]
+
+    for step in range(sampler.steps):
+        is_last = step == sampler.steps - 1
+        gibbs_step(
+            kind, visible, hidden, sampler.chains, Block(first, end - first, 0), step, is_last
+        )
+        if step == 0 and not sampler.persistent:  # the fields are still the data's
+            _store_means(hidden.fields, rows, count + first, end - first)
+    _sum_fields(sampler, end - first, sampler.keeps_bits != 0, 2 * sampler.steps)
+    _store_means(hidden.fields, rows, first, end - first)
+
+
+@jit
+def _train(
+    member: int,
+    team: Team,
+    kind: Constant,
+    data: _Data,
+    sizes: View,
+    seeds: View,
+    sampler: _Sampler,
+    model: Model,
+    room: Rows,
+    update_scratch: tuple[View, View],
+) -> None:
+    join(team, member)
+    start, (visible, hidden, chains, steps, persistent, keeps_bits) = 0, sampler
+    for step in range(len(sizes)):
+        size = sizes[step]
+        batch = _Data(data.visible, data.rows[start : start + size], data.weights[start:])
+        seeded = Chains(chains.start, chains.clamp, chains.beta, seeds[step], chains.n_states)
+        sampler = _Sampler(visible, hidden, seeded, steps, persistent, keeps_bits)
+        rows = Rows(room.visible[: size + (persistent or size)], room.rates, room.means)
+        blocks = round_up(ceil_div(max(size, persistent), hidden.fields.shape[1]), team.size)
+        while claim(team, blocks):
+            _sample_block(kind, task_of(team), blocks, batch, sampler, rows)
+        while claim(team, len(model.to_visible.weight)):
+            update_group(task_of(team), model, rows, update_scratch[0], update_scratch[1])
+        start += size
+
+
+def train(
+    data: Tensor,
+    rows: Tensor,
+    weights: Tensor,
+    sizes: Tensor,
+    seeds: Tensor,
+    chains: Tensor | None,
+    parameters: Sequence[Tensor],
+    velocities: Sequence[Tensor],
+    rule: Tensor,
+    settings: Settings,
+) -> None:
+    """Take a step for each batch, and update `chains`, `parameters` and `velocities` if any."""
+    weight, visible_bias, hidden_bias = parameters
+    to_visible = connections(weight.T, padded_bias(visible_bias).clone())
+    to_hidden = connections(weight, padded_bias(hidden_bias).clone())
+    velocity, visible_velocity = to_hidden, torch.zeros_like(to_visible.bias)
+    velocity = velocity._replace(bias=torch.zeros_like(to_hidden.bias))  # its weight goes unused
+    if velocities:
+        velocity = connections(velocities[0], velocity.bias)
+        visible_velocity[: len(visible_bias)] = velocities[1]
+        velocity.bias[: len(hidden_bias)] = velocities[2]
+    model = Model(to_visible, to_hidden, velocity, visible_velocity, rule)
+
+    size, persistent = int(sizes.max()), 0 if chains is None else len(chains)
+    count, groups = size + (persistent or size), len(to_hidden.weight)
+    room = Rows(
+        weight.new_zeros(count, len(to_visible.bias)),
+        weight.new_zeros(count),
+        weight.new_empty(groups, count, GROUP),
+    )
+    states, nothing = room.visible[:, : len(weight)], weight.new_empty(0, 0)
+    if chains is not None:
+        states[:persistent] = chains
+    members = team_size(weight.numel() * (8 + count * (1 + settings.steps)) // 4)
+    block = min(MOST_CHAINS, ceil_div(max(size, persistent), members))
+    kind = step_kind(settings.units, is_clamped=False)
+    sampler = _Sampler(
+        make_layer(to_visible, block, states),
+        make_layer(to_hidden, block, nothing),
+        Chains(states, nothing.byte(), weight.new_empty(0), seeds[0], settings.n_states),
+        settings.steps,
+        persistent,
+        settings.units == "bernoulli" and settings.steps > 0,
+    )
+    scratch = state_scratch(weight.dtype, GROUP, count), Scratch(weight.dtype, (GROUP, GROUP))
+    launch_team(
+        _train,
+        members,
+        kind,
+        _Data(data, rows, weights),
+        sizes,
+        seeds,
+        sampler,
+        model,
+        room,
+        scratch,
+    )
+
+    if chains is not None:
+        chains.copy_(states[:persistent])
+    for results, packed, bias in (
+        (parameters, to_hidden, to_visible.bias),
+        (velocities, velocity, visible_velocity),
+    ):
+        if results:
+            unpack(packed, results[0], results[2])
+            results[1].copy_(bias[: len(weight)])

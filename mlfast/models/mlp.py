@@ -1,0 +1,134 @@
+"""Fully connected classifiers."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mlfast import plots
+from mlfast.models.arguments import check_choice, check_widths
+from mlfast.nn.patterns import has_global_hooks, is_stock
+from mlfast.ops.checks import check_count
+from mlfast.ops.mlp import Steps, fused_steps
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid}
+_ALTERED = "the model has hooks, or is not as it was constructed"
+
+
+def dense_layers(widths: Sequence[int], activation: str = "relu") -> nn.Sequential:
+    """Linear layers between these widths, with an activation after all but the last."""
+    layers = nn.Sequential()
+    for pair in itertools.pairwise(widths):
+        layers.extend([nn.Linear(*pair), _ACTIVATIONS[activation]()])
+    return layers[:-1]
+
+
+def _flattened(x: Tensor, in_features: int) -> Tensor:
+    if x.ndim == 0 or math.prod(x.shape[1:]) != in_features:
+        raise ValueError(
+            f"x must be (batch, ...) with {in_features} values in each row, got {tuple(x.shape)}"
+        )
+    return x if x.ndim == 2 else x.reshape(x.shape[0], in_features)
+
+
+class LogisticRegression(nn.Linear):
+    """One linear layer on the flattened input: softmax regression, or binary for one class.
+
+    Examples
+    --------
+    >>> import torch
+    >>> LogisticRegression(784, 10)(torch.rand(5, 1, 28, 28)).shape
+    torch.Size([5, 10])
+    """
+
+    def __init__(self, in_features: int, n_classes: int) -> None:
+        super().__init__(
+            check_count("in_features", in_features, 1), check_count("n_classes", n_classes, 1)
+        )
+        self.config = {"in_features": self.in_features, "n_classes": self.out_features}
+
+    def reset_parameters(self) -> None:
+        """Start from zero. The loss is convex, and noise would stay on features that never vary."""
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Return the logits."""
+        return super().forward(_flattened(input, self.in_features))
+
+    def plot_weights(self, shape: Sequence[int]) -> "Figure":
+        """Show each class's weights as an image of `shape`, ([channels,] height, width)."""
+        return plots.images(self.weight, shape, "weights by class")
+
+    def fused_steps(self, optimizer: Optimizer, *data: Any) -> Steps | None:
+        """What `Trainer` runs in place of autograd, where that makes no difference."""
+        is_plain = is_stock(self, LogisticRegression) and not has_global_hooks()
+        obstacle = None if is_plain and self.bias is not None else _ALTERED
+        return fused_steps(list(self.parameters()), False, obstacle, optimizer, *data)
+
+
+class MLP(nn.Module):
+    """A multilayer perceptron on the flattened input.
+
+    Parameters
+    ----------
+    in_features : int
+    hidden : int or sequence of int
+        The widths of the hidden layers.
+    n_classes : int
+        The logits to output.
+    activation : {"relu", "sigmoid"}
+
+    Examples
+    --------
+    >>> import torch
+    >>> MLP(784, (128, 64), 10)(torch.rand(5, 1, 28, 28)).shape
+    torch.Size([5, 10])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden: int | Sequence[int],
+        n_classes: int,
+        *,
+        activation: str = "relu",
+    ) -> None:
+        super().__init__()
+        self.in_features = check_count("in_features", in_features, 1)
+        hidden, n_classes = check_widths("hidden", hidden), check_count("n_classes", n_classes, 1)
+        activation = check_choice("activation", activation, _ACTIVATIONS)
+        self.config = {
+            "in_features": self.in_features,
+            "hidden": hidden,
+            "n_classes": n_classes,
+            "activation": activation,
+        }
+        self.layers = dense_layers([self.in_features, *hidden, n_classes], activation)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Return the logits."""
+        return self.layers(_flattened(x, self.in_features))
+
+    def fused_steps(self, optimizer: Optimizer, *data: Any) -> Steps | None:
+        """What `Trainer` runs in place of autograd, where that makes no difference."""
+        layers: Any = list(self.layers) if is_stock(self.layers, nn.Sequential) else []
+        is_sigmoid = len(layers) > 1 and isinstance(layers[1], nn.Sigmoid)
+        is_plain = (
+            is_stock(self, MLP)
+            and not has_global_hooks()
+            and len(layers) % 2 == 1
+            and all(is_stock(layer, nn.Linear) and layer.bias is not None for layer in layers[::2])
+            and all(
+                is_stock(layer, nn.Sigmoid if is_sigmoid else nn.ReLU) for layer in layers[1::2]
+            )
+        )
+        parameters = [p for layer in layers[::2] for p in layer.parameters()]
+        obstacle = None if is_plain else _ALTERED
+        return fused_steps(parameters, is_sigmoid, obstacle, optimizer, *data)

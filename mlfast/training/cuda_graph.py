@@ -1,0 +1,48 @@
+"""A step's forward and backward passes as a CUDA graph, which launches without Python."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+#: Takes (x, y), replaces the parameters' gradients, and returns (loss, outputs).
+Passes: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+_WARM_UP = 3  # real steps, in which libraries choose algorithms and allocate
+
+
+class Captured:
+    """`Passes` that replay for batches of the first one's shape, and otherwise run as written."""
+
+    def __init__(self, passes: Passes, model: nn.Module) -> None:
+        self.passes, self.parameters = passes, list(model.parameters())
+        self.stream, self.graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        self.inputs: list[Tensor] = []
+        self.runs = 0
+
+    def __call__(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        self.inputs = self.inputs or [x.clone(), y.clone()]
+        if (x.shape, y.shape) != (self.inputs[0].shape, self.inputs[1].shape):
+            return self.passes(x, y)
+        self.runs += 1
+        self.inputs[0].copy_(x)
+        self.inputs[1].copy_(y)
+        if self.runs <= _WARM_UP:
+            return self._on_side_stream()
+        if self.runs == _WARM_UP + 1:
+            with torch.cuda.graph(self.graph, stream=self.stream):
+                self.results = self.passes(*self.inputs)
+            self.gradients = [parameter.grad for parameter in self.parameters]
+        self.graph.replay()
+        for parameter, gradient in zip(self.parameters, self.gradients, strict=True):
+            parameter.grad = gradient
+        loss, outputs = self.results
+        return loss.clone(), outputs  # the loss is read after later replays
+
+    def _on_side_stream(self) -> tuple[Tensor, Tensor]:
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            results = self.passes(*self.inputs)
+        torch.cuda.current_stream().wait_stream(self.stream)
+        return results

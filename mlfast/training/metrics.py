@@ -1,0 +1,78 @@
+"""A classifier's metrics, each a function of (logits, labels).
+
+With two classes, class 1 is the positive one. With more, each class is set against the rest, and
+the result is the mean over the classes for which it is defined. It is NaN if there is none.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from mlfast.training import classification
+
+Metric: TypeAlias = Callable[[Tensor, Tensor], Any]
+
+
+def _rows(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """(rows, logits) and (rows,), without the rows whose label names no class."""
+    logits = logits[:, None] if logits.ndim == 1 else logits.movedim(1, -1).flatten(0, -2)
+    labels = labels.flatten().long()
+    counts = (labels >= 0) & (labels < classification.class_count(logits))
+    return logits[counts], labels[counts]
+
+
+def _over_classes(values: Tensor) -> float:
+    return float(values[1] if len(values) == 2 else values.nanmean())
+
+
+def confusion_matrix(logits: Tensor, labels: Tensor) -> Tensor:
+    """Counts, with a row for each true class and a column for each predicted one."""
+    logits, labels = _rows(logits, labels)
+    classes = classification.class_count(logits)
+    cells = labels * classes + classification.predicted_labels(logits)
+    return cells.bincount(minlength=classes**2).view(classes, classes)
+
+
+def _class_counts(logits: Tensor, labels: Tensor) -> list[Tensor]:
+    """For each class: the rows that are of it, that are predicted to be, and both."""
+    logits, labels = _rows(logits, labels)
+    predicted, classes = classification.predicted_labels(logits), classification.class_count(logits)
+    rows = (labels, predicted, labels[labels == predicted])
+    return [part.bincount(minlength=classes).cpu().double() for part in rows]
+
+
+def sensitivity(logits: Tensor, labels: Tensor) -> float:
+    """The share of positives that are found."""
+    positives, _, found = _class_counts(logits, labels)
+    return _over_classes(found / positives)
+
+
+def specificity(logits: Tensor, labels: Tensor) -> float:
+    """The share of negatives that are not taken for positives."""
+    positives, alarms, found = _class_counts(logits, labels)
+    return _over_classes(1 - (alarms - found) / (positives.sum() - positives))
+
+
+def roc_auc(logits: Tensor, labels: Tensor) -> float:
+    """The chance that a positive scores above a negative. A tie counts half."""
+    logits, labels = _rows(logits.cpu().double(), labels.cpu())
+    if logits.isnan().any():
+        return torch.nan
+    if classification.class_count(logits) == 2:  # probabilities would round to ties at 1
+        return _area(logits[:, 0] if logits.shape[1] == 1 else logits.diff()[:, 0], labels == 1)
+    scores = logits.log_softmax(1).T
+    areas = [_area(row, labels == label) for label, row in enumerate(scores)]
+    return _over_classes(torch.tensor(areas, dtype=torch.float64))
+
+
+def _area(scores: Tensor, is_positive: Tensor) -> float:
+    positives, negatives = scores[is_positive], scores[~is_positive].sort()[0]
+    below, not_above = (torch.searchsorted(negatives, positives, right=r) for r in (False, True))
+    return float((below + not_above).double().mean() / (2 * len(negatives)))
+
+
+BY_NAME: dict[str, Metric] = {
+    metric.__name__: metric for metric in (sensitivity, specificity, roc_auc, confusion_matrix)
+}

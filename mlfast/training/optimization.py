@@ -1,0 +1,110 @@
+"""A run's optimiser, with its scheduler and its loss scaling."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer, lr_scheduler
+
+_STEP_BY_BATCH = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
+_HYPERPARAMETERS = ("lr", "momentum", "betas", "eps", "weight_decay")
+
+
+def _adam(parameters: list[Any], lr: float) -> torch.optim.Adam:
+    tensors = [p for item in parameters for p in (item["params"] if type(item) is dict else [item])]
+    # The fused kernel walks a parameter's memory without regard to gaps in it.
+    is_dense = all(
+        p.is_floating_point() and p.stride() == torch.empty_like(p, device="meta").stride()
+        for p in tensors
+    )
+    return torch.optim.Adam(parameters, lr, fused=is_dense)
+
+
+OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {"adam": _adam, "sgd": torch.optim.SGD}
+
+
+def _parameters(model: Any, lr: float) -> list[Any]:
+    """Frozen ones too, which get no gradient until a callback unfreezes them."""
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError("the model has no parameter that requires a gradient")
+    if hasattr(model, "parameter_groups"):
+        return model.parameter_groups(lr)
+    return [p for p in model.parameters() if p.is_floating_point() or p.is_complex()]
+
+
+class Optimization:
+    """Each of `optimizer` and `scheduler` is an instance, or a function that makes one."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        lr: float,
+        scheduler: Any,
+        schedule_every: str | None,
+        scaled_on: torch.device | None,
+    ) -> None:
+        self.optimizer: Optimizer = (
+            optimizer(_parameters(model, lr), lr=lr) if callable(optimizer) else optimizer
+        )
+        self.scheduler = scheduler(self.optimizer) if callable(scheduler) else scheduler
+        if self.scheduler is not None and self.scheduler.optimizer is not self.optimizer:
+            raise ValueError(
+                "scheduler belongs to another optimiser: pass that one as optimizer, or pass a "
+                "function such as `lambda optimizer: StepLR(optimizer, 5)`"
+            )
+        self.schedules_batches = self.scheduler is not None and (
+            schedule_every == "batch"
+            or (schedule_every is None and isinstance(self.scheduler, _STEP_BY_BATCH))
+        )
+        self.scaler = None if scaled_on is None else torch.GradScaler(scaled_on.type)
+        self.reevaluates = isinstance(self.optimizer, torch.optim.LBFGS)
+
+    def backward(self, loss: Tensor) -> None:
+        """Compute the gradients of `loss`, scaled to fit float16 if need be."""
+        (loss if self.scaler is None else self.scaler.scale(loss)).backward()
+
+    def step(self, gradients: Callable[[], Tensor]) -> None:
+        """Update the weights. `gradients` replaces their gradients, and returns the loss."""
+        if self.reevaluates:
+            self.optimizer.step(gradients)  # type: ignore[arg-type]
+        else:
+            gradients()
+            if self.scaler is None:
+                self.optimizer.step()
+            else:
+                self.scaler.step(self.optimizer)
+                self.scaler.update()
+        if self.schedules_batches:
+            self.scheduler.step()
+
+    def end_epoch(self, metrics: Mapping[str, float]) -> None:
+        """Advance a scheduler that counts epochs."""
+        if isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau):
+            loss = metrics.get("val_loss", metrics["loss"])
+            accuracy = metrics.get("val_accuracy", metrics.get("accuracy", -loss))
+            self.scheduler.step(loss if self.scheduler.mode == "min" else accuracy)
+        elif self.scheduler is not None and not self.schedules_batches:
+            self.scheduler.step()
+
+    def settings(self) -> dict[str, Any]:
+        """What must be the same in a run that resumes this one."""
+        return {
+            "optimizer": type(self.optimizer).__name__,
+            **{name: self.optimizer.defaults.get(name) for name in _HYPERPARAMETERS},
+            "scheduler": (type(self.scheduler).__name__, self.schedules_batches),
+        }
+
+    def _parts(self) -> dict[str, Any]:
+        parts = {"optimizer": self.optimizer, "scheduler": self.scheduler, "scaler": self.scaler}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def state_dict(self) -> dict[str, Any]:
+        """What resuming needs."""
+        return {name: part.state_dict() for name, part in self._parts().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back a `state_dict`."""
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])

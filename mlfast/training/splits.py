@@ -1,0 +1,101 @@
+"""Seeded, stratified splits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, Subset, TensorDataset
+
+
+def split_rows(count: int, shares: Sequence[float], strata: Any, seed: int) -> list[Tensor]:
+    """Divide `range(count)` into one sorted part per share, after a first part for the rest.
+
+    Each stratum is divided in those shares, to within a row or two, and starts in the first part.
+    """
+    sizes = [max(1, round(share * count)) if share else 0 for share in shares]
+    if sum(sizes) >= count:
+        raise ValueError(f"{count} row(s) are too few to split off shares of {list(shares)}")
+    rows = np.random.RandomState(seed).permutation(count)  # whose stream NumPy never changes
+    if strata is not None:
+        _, stratum, counts = np.unique(strata[rows], return_inverse=True, return_counts=True)
+        rank = stratum.argsort(kind="stable").argsort() - (counts.cumsum() - counts)[stratum]
+        # Each stratum spreads evenly over the order, so any run of it is a fair sample.
+        place = np.where(rank == 0, 0, (rank + 0.5) / counts[stratum])
+        rows = rows[place.argsort(kind="stable")]
+    return [part.sort()[0] for part in torch.from_numpy(rows).split([count - sum(sizes), *sizes])]
+
+
+def class_labels(targets: Any) -> np.ndarray | None:
+    """`targets` as a vector, if they are one class for each row: integers, booleans or text."""
+    if isinstance(targets, Tensor):
+        targets = targets.detach().cpu().to(torch.float64 if targets.is_floating_point() else None)
+    if targets is None or (labels := np.asarray(targets)).size != len(labels):
+        return None
+    if labels.dtype.kind == "f":  # whole numbers are labels that went through a table of floats
+        return labels.ravel() if (labels == labels.round()).all() else None
+    return labels.ravel().astype(str) if labels.dtype.hasobject else labels.ravel()
+
+
+def dataset_targets(dataset: Any) -> Any:
+    """A Dataset's targets, if it lists them."""
+    if isinstance(dataset, Subset):
+        labels = class_labels(dataset_targets(dataset.dataset))
+        return None if labels is None else labels[np.asarray(dataset.indices)]
+    if isinstance(dataset, TensorDataset):
+        return dataset.tensors[-1]
+    targets = getattr(dataset, "targets", None)
+    return targets if targets is not None and len(targets) == len(dataset) else None
+
+
+def _take(column: Any, rows: Tensor) -> Any:
+    if isinstance(column, (list, tuple)):
+        return [column[row] for row in rows.tolist()]
+    return getattr(column, "iloc", column)[rows.numpy()]
+
+
+def split(
+    data: Any, *, validation: float = 0.1, test: float = 0.1, seed: int = 0, stratify: bool = True
+) -> tuple[Any, Any, Any]:
+    """Divide rows at random into (train, validation, test), each of the form that came in.
+
+    Parameters
+    ----------
+    data : (x, y) or Dataset
+        x and y are arrays, tensors, DataFrames, Series or lists.
+    validation, test : float
+        Shares of the rows. A share of 0 gives None.
+    seed : int
+        One seed always gives one split.
+    stratify : bool
+        Keep each class's share the same in all parts. Classes are read from y or from a Dataset's
+        `targets`, if those hold one label for each row.
+
+    Examples
+    --------
+    >>> train, validation, test = split((torch.rand(100, 4), torch.arange(100) % 2), test=0.2)
+    >>> [part[1].bincount().tolist() for part in (train, validation, test)]
+    [[35, 35], [5, 5], [10, 10]]
+    """
+    if not (validation >= 0 and test >= 0 and validation + test < 1):
+        raise ValueError(
+            f"validation and test must be shares that sum to less than 1, got {validation}, {test}"
+        )
+    if isinstance(data, Dataset):
+        count, targets = len(data), dataset_targets(data)  # type: ignore[arg-type]
+    elif isinstance(data, (tuple, list)) and len(data) == 2:
+        count, targets = len(data[0]), data[1]
+        if len(targets) != count:
+            raise ValueError(f"x and y must have equal lengths, got {count} and {len(targets)}")
+    else:
+        raise TypeError(f"data must be (x, y) or a Dataset, got {type(data).__name__}")
+
+    def part(rows: Tensor) -> Any:
+        if isinstance(data, Dataset):
+            return Subset(data, rows.tolist())
+        return tuple(_take(column, rows) for column in data)
+
+    parts = split_rows(count, (validation, test), class_labels(targets) if stratify else None, seed)
+    train, validating, testing = (part(rows) if len(rows) else None for rows in parts)
+    return train, validating, testing

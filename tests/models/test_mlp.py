@@ -1,0 +1,161 @@
+import copy
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, Adam, AdamW
+from torch.utils._pytree import tree_leaves
+
+from mlfast.models import MLP, LogisticRegression
+from tests.accuracy import assert_identical, assert_near
+from tests.backends import launches, on_backend, thread_count
+from tests.training.helpers import blobs, quiet
+
+MODELS = {
+    "softmax": lambda: LogisticRegression(31, 10),
+    "binary": lambda: LogisticRegression(32, 1),
+    "many classes": lambda: LogisticRegression(1, 97),
+    "relu": lambda: MLP(300, (48, 49, 16), 3),
+    "sigmoid": lambda: MLP(5, (100, 1, 7), 1, activation="sigmoid"),
+}
+OPTIMIZERS = {
+    "sgd": SGD,
+    "momentum": functools.partial(SGD, momentum=0.8, weight_decay=0.1),
+    "adam": Adam,
+    "adam with decay": functools.partial(Adam, betas=(0.5, 0.9), eps=1e-3, weight_decay=0.1),
+    "adamw": functools.partial(AdamW, weight_decay=0.3),
+}
+
+
+def examples(model, rows):
+    first, *_, last = model.parameters()
+    return torch.randn(rows, first.shape[1]), torch.randint(max(len(last), 2), (rows,))
+
+
+def trained(start, data, make_optimizer, **settings):
+    """The metrics, the weights and the optimiser's state after each epoch."""
+    torch.manual_seed(1)
+    model, epochs = copy.deepcopy(start), []
+    optimizer = make_optimizer(model.parameters(), lr=0.01)
+
+    def note(history):
+        state = [dict(sorted(s.items())) for s in optimizer.state.values() if s]
+        metrics = torch.tensor([history[name][-1] for name in ("loss", "accuracy")]).float()
+        epochs.append(copy.deepcopy((metrics, model.state_dict(), state)))
+
+    quiet(model, optimizer=optimizer, callbacks=[note], epochs=3, **settings).fit(data)
+    return epochs
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("rows", "batch_size"), [(9, None), (5, 1), (301, 131)])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("name", MODELS)
+def test_fused_steps_are_autograds(name, optimizer, rows, batch_size):
+    model = MODELS[name]().double()
+    nn.init.normal_(next(model.parameters()), std=0.1)  # rounding would break ties among zeros
+    run = functools.partial(
+        trained, model, examples(model, rows), OPTIMIZERS[optimizer], batch_size=batch_size
+    )
+    with on_backend("reference"):
+        expected = run()
+    with on_backend("numba"):
+        torch.testing.assert_close(run(), expected, rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("name", MODELS)
+def test_float32_at_any_thread_count(name):
+    model = MODELS[name]()
+    run = functools.partial(
+        trained, model, examples(model, 333), OPTIMIZERS["momentum"], batch_size=150
+    )
+    with on_backend("reference"):
+        expected = run()
+    with on_backend("numba"):
+        with thread_count(1):
+            alone = run()
+        with thread_count(5):
+            assert_identical(run(), alone)
+    assert_near(tree_leaves(alone), tree_leaves(expected))
+
+
+def test_saturated_logits_keep_their_loss():
+    model, data = LogisticRegression(1, 2), (torch.tensor([[1.0], [1.0]]), torch.arange(2))
+    model.weight.data[0] = 1000
+    with on_backend("numba"):
+        assert quiet(model, epochs=1).fit(data) == {"loss": [500], "accuracy": [0.5]}
+
+
+def test_autograd_takes_over_where_the_fused_steps_left_off():
+    model, data = MLP(4, 5, 3).double(), blobs()
+    mixed = copy.deepcopy(model)
+    for candidate, backend in ((model, "reference"), (mixed, None)):
+
+        def watch(_, candidate=candidate):
+            candidate.register_forward_hook(lambda *_: None)
+
+        torch.manual_seed(1)
+        with on_backend(backend) if backend else launches() as kernels:
+            quiet(candidate, callbacks=[watch]).fit(data)
+    assert kernels == ["_take_steps"]
+    assert_near(mixed.parameters(), model.parameters())
+
+
+class Doubled(MLP):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def hooked_optimizer(parameters, lr):
+    optimizer = SGD(parameters, lr)
+    optimizer.register_step_pre_hook(lambda *_: None)
+    return optimizer
+
+
+CHANGES = {
+    "forward hook": lambda m: m.layers[1].register_forward_hook(lambda *_: None),
+    "gradient hook": lambda m: m.layers[0].bias.register_hook(torch.neg),
+    "frozen": lambda m: m.layers[0].bias.requires_grad_(False),
+    "dropout": lambda m: m.layers.insert(1, nn.Dropout()),
+    "other activation": lambda m: m.layers.__setitem__(3, nn.Sigmoid()),
+    "no bias": lambda m: setattr(m.layers[0], "bias", None),
+    "tied": lambda m: setattr(m.layers[0], "weight", m.layers[2].weight),
+    "parametrized": lambda m: nn.utils.parametrizations.weight_norm(m.layers[0]),
+    "subclass": lambda m: setattr(m, "__class__", Doubled),
+    "loss": lambda _: {"loss": nn.CrossEntropyLoss(label_smoothing=0.1)},
+    "nesterov": lambda _: {"optimizer": functools.partial(SGD, momentum=0.5, nesterov=True)},
+    "amsgrad": lambda _: {"optimizer": functools.partial(Adam, amsgrad=True)},
+    "some parameters": lambda _: {"optimizer": lambda parameters, lr: SGD(parameters[2:], lr)},
+    "optimizer hook": lambda _: {"optimizer": hooked_optimizer},
+    "mixed precision": lambda _: {"mixed_precision": torch.bfloat16},
+}
+
+
+@pytest.mark.parametrize("change", [None, *CHANGES])
+def test_steps_are_fused_only_where_nothing_would_differ(change):
+    model = MLP(4, (4, 4), 3)
+    settings = change and CHANGES[change](model)
+    with launches() as kernels:
+        quiet(model, epochs=1, **settings if isinstance(settings, dict) else {}).fit(blobs())
+    assert bool(kernels) == (change is None)
+
+
+def test_inputs_are_flattened_in_their_own_order():
+    images, y = torch.rand(50, 3, 2, 2), torch.arange(50) % 2
+    model = LogisticRegression(12, 2)
+    forms = (
+        images.flatten(1),
+        images.to(memory_format=torch.channels_last),
+        images.flatten(1).T.contiguous().T,
+    )
+    first, *others = (trained(model, (x, y), SGD) for x in forms)
+    for other in others:
+        assert_identical(other, first)
+    with pytest.raises(ValueError, match=r"12 values in each row, got \(\d+, 3, 2\)"):
+        quiet(model).fit((images[..., 0], y))
+
+
+def test_weights_as_images():
+    assert len(LogisticRegression(12, 5).plot_weights((3, 4)).axes) == 5

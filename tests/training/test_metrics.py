@@ -1,0 +1,57 @@
+import math
+
+import pytest
+import torch
+from sklearn import metrics as stock
+from torch import nn
+
+from mlfast.training import metrics
+from tests.training.helpers import quiet
+
+
+def evaluate(logits, labels, **settings):
+    return quiet(nn.Identity(), **settings).evaluate((logits, labels))
+
+
+@pytest.mark.parametrize("width", [1, 2, 5])
+def test_equal_scikit_learns(width):
+    logits, labels = torch.randn(300, width).round(), torch.randint(max(width, 2), (300,))
+    if width > 2:
+        logits += torch.rand_like(logits)
+    scores = {1: logits[:, 0], 2: logits[:, -1] - logits[:, 0], 5: logits.double().softmax(1)}[
+        width
+    ]
+    predicted = logits.argmax(1) if width > 1 else (scores > 0).long()
+    found = evaluate(logits, labels)
+    assert (
+        found.pop("confusion_matrix").numpy() == stock.confusion_matrix(labels, predicted)
+    ).all()
+    positives = range(width) if width > 2 else [1]
+    recalls = torch.tensor(
+        [stock.recall_score(labels == c, predicted == c, average=None).tolist() for c in positives]
+    )
+    assert found == pytest.approx(
+        {
+            "loss": found["loss"],
+            "accuracy": stock.accuracy_score(labels, predicted),
+            "specificity": recalls[:, 0].mean().item(),
+            "sensitivity": recalls[:, 1].mean().item(),
+            "roc_auc": stock.roc_auc_score(labels, scores, multi_class="ovr"),
+        }
+    )
+
+
+def test_absent_classes_and_confident_scores():
+    found = evaluate(torch.eye(3)[:2], torch.arange(2))
+    assert found["sensitivity"] == found["specificity"] == found["roc_auc"] == 1
+    assert math.isnan(evaluate(torch.ones(2, 1), torch.zeros(2).long())["roc_auc"])
+    assert metrics.roc_auc(torch.tensor([100.0, 101.0]), torch.arange(2)) == 1
+
+
+def test_outputs_too_many_to_keep_are_measured_only_on_request():
+    logits, labels = torch.randn(4, 3, 5), torch.randint(3, (4, 5))
+    assert list(evaluate(logits, labels)) == ["loss", "accuracy"]
+    matrix = quiet(nn.Identity()).evaluate((logits, labels), ["confusion_matrix"])[
+        "confusion_matrix"
+    ]
+    assert matrix.trace() == (logits.argmax(1) == labels).sum()

@@ -1,0 +1,108 @@
+"""Run under torchrun, this file trains each of `RUNS` and saves what every process ends with."""
+
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, StackDataset
+
+import mlfast
+from mlfast import EarlyStopping
+from mlfast.models import MLP, RBM
+from tests.accuracy import assert_identical
+from tests.backends import run_python
+from tests.training.helpers import blobs, quiet
+
+STRIPES = torch.eye(3).repeat_interleave(4, 1).repeat(40, 1)
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def supervised(form=lambda *data: data, layers=(), validation=None, **settings):
+    torch.manual_seed(0)
+    data = form(
+        *blobs(102)
+    )  # in batches of 33, parts are uneven and the last is too small to share
+    torch.manual_seed(rank())
+    model = nn.Sequential(*layers, MLP(4, 6, 3)).double()
+    history = quiet(model, **{"batch_size": 33, "optimizer": "sgd"} | settings).fit(
+        data, validation
+    )
+    return dict(history), model.state_dict()
+
+
+def generative(**settings):
+    torch.manual_seed(rank())
+    rbm = RBM(12, 8)
+    settings = {"epochs": 20, "batch_size": 20, "lr": 0.3, "momentum": 0.5} | settings
+    history = rbm.fit(STRIPES, **settings, progress=False)
+    assert history.epochs < 20 or rbm.log_likelihood(STRIPES).mean() > -3.5
+    return dict(history), rbm.state_dict()
+
+
+def with_own_sampler(x, y):
+    data = StackDataset(x, y)
+    if not dist.is_initialized():
+        return DataLoader(data, 34)
+    return DataLoader(data, 17, sampler=DistributedSampler(data, shuffle=False))
+
+
+def resumed(train, path, **settings):
+    train(epochs=2, checkpoint=path, **settings)
+    return train(checkpoint=path, **settings)
+
+
+LIKE_ONE_PROCESS = {
+    "arrays": lambda: supervised(
+        early_stopping=EarlyStopping(1, min_delta=0.2), metrics=["roc_auc"]
+    ),
+    "Dataset": lambda: supervised(StackDataset, optimizer="adam"),
+    "DataLoader": lambda: supervised(lambda *data: DataLoader(StackDataset(*data), 25, True)),
+    "DistributedSampler": lambda: supervised(with_own_sampler),
+    "LBFGS": lambda: supervised(optimizer=torch.optim.LBFGS, batch_size=None, epochs=1),
+}
+RUNS = LIKE_ONE_PROCESS | {
+    "BatchNorm": lambda: supervised(layers=[nn.BatchNorm1d(4), nn.Dropout()]),
+    "BatchNorm resumed": lambda: resumed(
+        lambda **settings: supervised(layers=[nn.BatchNorm1d(4), nn.Dropout()], **settings), "net"
+    ),
+    "one asks to stop": lambda: supervised(callbacks=[lambda _: rank() == 1]),
+    "cd": generative,
+    "pcd": lambda: generative(method="pcd", centered=True),
+    "pcd resumed": lambda: resumed(generative, "rbm", method="pcd", centered=True),
+}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
+    launcher += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    run_python(*launcher.split(), "-m", __name__, folder, GLOO_SOCKET_IFNAME="lo")
+    return [mlfast.load(folder / str(process)) for process in range(2)]
+
+
+def test_two_processes(results):
+    first, second = results
+    assert_identical(first, second)
+    for name, run in LIKE_ONE_PROCESS.items():
+        torch.testing.assert_close(first[name], run(), rtol=1e-8, atol=1e-8)
+    assert len(first["arrays"][0]["loss"]) < 5
+    assert len(first["one asks to stop"][0]["loss"]) == 1
+    for name in ("BatchNorm", "pcd"):
+        assert_identical(first[f"{name} resumed"], first[name])
+
+
+if __name__ == "__main__":
+    os.chdir(sys.argv[1])
+    outcomes = {name: run() for name, run in RUNS.items()}
+    with pytest.raises(ValueError, match="given different data"):
+        supervised(lambda x, y: (x + rank(), y))
+    if rank() == 0:
+        supervised(distributed=False)
+    mlfast.save(outcomes, str(rank()))
