@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import torch
@@ -16,6 +16,7 @@ from mlfast.ops.availability import BACKENDS, SIMULATED, why_unusable
 _log = logging.getLogger("mlfast")
 
 _FLOATS = (torch.float32, torch.float64)
+_SLOWER = "torch is faster on this shape"
 
 
 class _Request(threading.local):  # torch.compile can guard on this, but not on a ContextVar
@@ -112,7 +113,7 @@ def _general_obstacle(
 def runs_kernel(
     op: str,
     *tensors: Tensor | None,
-    wins: bool = True,
+    wins: bool | Callable[[], bool] = True,
     obstacle: str | None = None,
     dtypes: tuple[torch.dtype, ...] = _FLOATS,
     gpu: Literal["triton", "cuda"] | None = None,
@@ -121,6 +122,8 @@ def runs_kernel(
     """Decide whether our kernel serves this call of `op`.
 
     `obstacle` says why the kernel cannot, and `wins` whether it is faster than torch on this shape.
+    A function for `wins` is asked last, and only if the kernel can run, so it may time it.
+
     An op that has a GPU kernel names its back end in `gpu`. Its `obstacle` and `wins` then speak of
     that kernel wherever `on_gpu` holds, so that no call pays for the other device's rules.
     """
@@ -134,10 +137,12 @@ def runs_kernel(
         reason = "it was asked for"
     elif any(tensor.numel() == 0 for tensor in present):
         reason = "there is nothing to compute"
-    elif request is None and not wins:
-        reason = "torch is faster on this shape"
     elif request is None:
-        reason = obstacle or _general_obstacle(present, backend, dtypes)
+        reason = (
+            _SLOWER if wins is False else obstacle or _general_obstacle(present, backend, dtypes)
+        )
+        if not reason and not (wins() if callable(wins) else wins):
+            reason = _SLOWER
     elif request != backend:
         raise RuntimeError(f"the {request} back end cannot run this {op}: it has no such kernel")
     elif reason := obstacle or _general_obstacle(present, backend, dtypes):

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 
@@ -11,11 +13,14 @@ def host_extension(tmp_path_factory):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def kernel_device(request):
-    """Where the GPU kernels run: simulated on the CPU, or on a GPU with TF32 off."""
-    if request.param == "cpu":
-        with host.serving_cpu_tensors(request.getfixturevalue("host_extension")):
-            yield torch.device("cpu")
-    else:
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    """Where the GPU kernels run, with TF32 off: simulated on the CPU, or on a GPU."""
+    op = request.node.callspec.params.get("op")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
+        if request.param == "cuda":
             # With several GPUs this is not the current one, which tests the device guard.
             yield torch.device("cuda", torch.cuda.device_count() - 1)
+            return
+        if op is None or op.gpu == "cuda":
+            stack.enter_context(host.serving_cpu_tensors(request.getfixturevalue("host_extension")))
+        yield torch.device("cpu")

@@ -166,7 +166,7 @@ def test_nan_stays_in_its_own_problem(op, name, kernel_device):
 
 
 @pytest.mark.parametrize("half", HALVES, ids=str)
-@cases(WITH_KERNEL, simulated=False)  # Triton's interpreter is wrong in bfloat16
+@cases(WITH_KERNEL)
 def test_half_precision(op, name, kernel_device, half):
     call = Call(op, name, kernel_device, half)
     call.is_differentiated = False
@@ -177,7 +177,7 @@ def test_half_precision(op, name, kernel_device, half):
 
 
 @pytest.mark.parametrize("half", HALVES, ids=str)
-@cases(WITH_KERNEL, simulated=False)
+@cases(WITH_KERNEL)
 def test_autocast_lowers_convolutions_alone(op, name, kernel_device, half):
     call = Call(op, name, kernel_device)
     call.is_differentiated = False

@@ -1,10 +1,12 @@
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 import mlfast
 from mlfast import ops
+from mlfast.ops.backends import runs_kernel
 from tests.backends import launches, run_python
 
 
@@ -34,6 +36,16 @@ def test_backward_keeps_the_choice_of_forward():
     with mlfast.use_backend("reference"), launches() as names:
         out.sum().backward()
     assert "_winograd_share" in names
+
+
+def test_a_rule_that_may_time_the_kernel_is_asked_only_if_that_can_run():
+    x, loses = torch.ones(2), mock.Mock(return_value=False)
+    assert not runs_kernel("op", x.half(), wins=loses)
+    with mlfast.use_backend("numba"):
+        assert runs_kernel("op", x, wins=loses)
+    loses.assert_not_called()
+    assert not runs_kernel("op", x, wins=loses)
+    assert runs_kernel("op", x, wins=lambda: True)
 
 
 def test_unknown_backend_is_refused():
