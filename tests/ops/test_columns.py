@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mlfast.ops.columns import order
 from mlfast.ops.columns.mapping import InfiniteValueError, affine, repair
 from mlfast.ops.columns.order import modes, quantiles
-from mlfast.ops.columns.summary import summarise
+from mlfast.ops.columns.summary import extremes, summarise
 from tests.accuracy import assert_identical, assert_near
 from tests.backends import launches, on_backend, thread_count
 
@@ -48,6 +48,16 @@ def test_summary(backend, dtype):
         assert_near(summary.variance, torch.from_numpy(np.nanvar(exact, 0)))
         assert_identical(summary.minimum, x.nan_to_num(np.inf).amin(0).double())
         assert_identical(summary.maximum, x.nan_to_num(-np.inf).amax(0).double())
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("shape", [(512, 1), (513, 7), (1100, 67), (70_001, 3)], ids=str)
+def test_extremes(dtype, shape):
+    x = torch.randn(shape, dtype=dtype)
+    x[torch.rand(shape) < 0.1], x[0], x[-1], x[:, 2:3] = torch.nan, -9, 9, torch.nan
+    with on_backend("numba") as names:
+        assert_identical(extremes(x), summarise(x)[-2:])
+    assert names == ["_extremes_of_segment", "_summarise_segment"]
 
 
 def test_summary_keeps_its_digits(backend):
@@ -123,12 +133,14 @@ def test_maps(backend, dtype):
         assert_identical(repair(x, a.numpy() - 2, b.numpy(), c.numpy()), expected)
 
 
-def test_maps_keep_the_layout_of_images_and_cross_pieces(backend):
+@pytest.mark.parametrize("threads", [1, 7])
+def test_maps_keep_the_layout_of_images(backend, threads):
     centres = np.array([1.0, 2.0, 3.0])
-    for shape in [(2, 3, 1, 2), (5, 3, 9, 7), (1, 3, 730, 730)]:
+    for shape in [(2, 3, 1, 2), (5, 3, 9, 7), (1, 3, 200, 300)]:
         planar = torch.randint(256, shape, dtype=torch.uint8)
         for images in (planar, planar.contiguous(memory_format=torch.channels_last), planar.mT):
-            out = affine(images, centres, 0.5)
+            with thread_count(threads):
+                out = affine(images, centres, 0.5)
             assert_identical(out, (images - torch.tensor([1.0, 2, 3])[:, None, None]) / 2)
             assert out.stride() == images.stride() or out.is_contiguous()
 

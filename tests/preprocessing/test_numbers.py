@@ -80,7 +80,8 @@ def test_partial_fit_equals_one_fit(kind, cuts):
     for chunk in np.split(x, sorted(cuts)):
         scaler.partial_fit(chunk)
     np.testing.assert_allclose(scaler.transform(x), kind().fit_transform(x), atol=1e-12)
-    assert scaler.n_samples_seen_.tolist() == (~np.isnan(x)).sum(0).tolist()
+    theirs = getattr(preprocessing, kind.__name__)().fit(x)
+    np.testing.assert_array_equal(scaler.n_samples_seen_, theirs.n_samples_seen_)
 
 
 @SCALERS

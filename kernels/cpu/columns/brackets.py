@@ -9,13 +9,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mlfast.kernels.cpu.columns.tiles import LANES, TILE_COLUMNS, TILE_ROWS, read_tile, tile_scratch
+from mlfast.kernels.cpu.columns.tiles import (
+    LANES,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    read_tile,
+    share_of_tile,
+    tile_scratch,
+)
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.memory import ceil_div, with_huge_pages
 from mlfast.kernels.cpu.simd import broadcast, lowest_bit, sum_lanes, to_bits, where
 from mlfast.kernels.cpu.threads import launch
-from mlfast.kernels.cpu.view import View, vectors
+from mlfast.kernels.cpu.view import View, prefetch, vectors
 
 _WORD = 64  # values whose places are the bits of one integer
 _FEWEST_TILES = 64  # in a stream, which needs spare room for about one
@@ -31,7 +38,9 @@ class Tally(NamedTuple):
 
 
 @jit
-def _sift_run(run: View, ends: View, tally: Tally, at: tuple[int, int, int], found: View) -> None:
+def _sift_run(
+    run: View, ahead: View, ends: View, tally: Tally, at: tuple[int, int, int], found: View
+) -> None:
     values = vectors(run, LANES)
     low, high, one = broadcast(ends[0], values), broadcast(ends[1], values), broadcast(1, values)
     below = up_to_low = up_to_high = broadcast(0, values)
@@ -39,7 +48,9 @@ def _sift_run(run: View, ends: View, tally: Tally, at: tuple[int, int, int], fou
     for word in range(len(run) // _WORD):
         places = 0
         for part in unrolled(_WORD // LANES):
-            value = values[word * (_WORD // LANES) + part]
+            index = word * (_WORD // LANES) + part
+            value = values[index]
+            prefetch(vectors(ahead, LANES)[index:])
             below += where(value < low, one, 0)
             up_to_low += where(value <= low, one, 0)
             up_to_high += where(value <= high, one, 0)
@@ -59,12 +70,15 @@ def _sift_stream(task: int, x: View, ends: View, tally: Tally, found: View, stag
     streams = len(tally.inside)
     stream, first_column = task % streams, task // streams * TILE_COLUMNS
     # Streams take tiles in turn, so that each finds its share even in a sorted column.
-    for first_row in range(stream * TILE_ROWS, len(x), streams * TILE_ROWS):
+    step = streams * TILE_ROWS
+    for first_row in range(stream * TILE_ROWS, len(x), step):
         tile = read_tile(x, first_row, first_column, _WORD, staging)
         for column in range(first_column, first_column + len(tile)):
+            run = tile[column - first_column]
+            ahead = share_of_tile(x, first_row + step, first_column, column)
             for bracket in range(ends.shape[1]):
-                run, at = tile[column - first_column], (stream, column, bracket)
-                _sift_run(run, ends[column, bracket], tally, at, found[column, bracket, stream])
+                at, own = (stream, column, bracket), found[column, bracket, stream]
+                _sift_run(run, ahead, ends[column, bracket], tally, at, own)
 
 
 def sift(x: Tensor, ends: Tensor, room: int) -> tuple[Tally, Tensor, Tensor]:

@@ -11,20 +11,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlfast.kernels.cpu.columns.tiles import LANES
 from mlfast.kernels.cpu.compiler.jit import jit
-from mlfast.kernels.cpu.memory import ceil_div, with_huge_pages
+from mlfast.kernels.cpu.memory import ceil_div, round_up, with_huge_pages
 from mlfast.kernels.cpu.simd import Vector, broadcast, convert, max_lane, maximum, minimum, where
+from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, strided, vectors
 
-_PIECE = 1 << 19  # values in a task: a huge page of float32, which one thread should fault in
+_LANES = 2 * lane_count(torch.float32)  # two registers share the work of keeping the phase
+# Pieces are long, because threads that reach a new huge page together each clear one.
+_LONGEST_PIECE = 1 << 23  # values
 
 
 @jit
 def _sliding(values: View) -> View:
     """The vectors that start at each element."""
-    return strided(vectors(values, LANES), (len(values) - LANES + 1,), (1,))
+    return strided(vectors(values, _LANES), (len(values) - _LANES + 1,), (1,))
 
 
 @jit
@@ -40,11 +42,11 @@ def _map_values(
     source: View, target: View, numbers: View, start: int, stop: int, is_affine: bool
 ) -> bool:
     """Map whole vectors from `start` on. Returns whether a value is infinite."""
-    period = numbers.shape[1] - LANES + 1
-    phase, step = start % period, LANES % period
+    period = numbers.shape[1] - _LANES + 1
+    phase, step = start % period, _LANES % period
     sources, targets = _sliding(source), _sliding(target)
     largest = broadcast(0, targets)
-    for index in range(start, stop - LANES + 1, LANES):
+    for index in range(start, stop - _LANES + 1, _LANES):
         value = convert(sources[index], targets)
         largest = maximum(abs(value), largest)
         result = _mapped(convert(value, np.float64), numbers, phase, is_affine)
@@ -54,32 +56,36 @@ def _map_values(
 
 
 @jit
-def _map_piece(task: int, x: View, out: View, numbers: View, is_affine: int, has_inf: View) -> None:
-    length = x.shape[1]
-    run, piece = divmod(task, ceil_div(length, _PIECE))
-    start, stop = piece * _PIECE, min((piece + 1) * _PIECE, length)
-    source, target, own = x[run], out[run], numbers[:, run % numbers.shape[1]]
-    for first in (start, stop - LANES):  # the last vector may overlap the one before it
-        if is_affine:  # two calls, so that the test is folded out of the loop
-            found = _map_values(source, target, own, first, stop, True)
-        else:
-            found = _map_values(source, target, own, first, stop, False)
-        if found:
-            has_inf[0] = 1
+def _map_piece(
+    task: int, piece: int, x: View, out: View, numbers: View, is_affine: int, has_inf: View
+) -> None:
+    (count, length), begin = x.shape, task * piece
+    for run in range(begin // length, min(ceil_div(begin + piece, length), count)):
+        start = max(begin - run * length, 0)
+        stop = max(min(begin + piece - run * length, length), _LANES)
+        source, target, own = x[run], out[run], numbers[:, run % numbers.shape[1]]
+        for first in (start, stop - _LANES):  # the last vector may overlap the one before it
+            if is_affine:  # two calls, so that the test is folded out of the loop
+                found = _map_values(source, target, own, first, stop, True)
+            else:
+                found = _map_values(source, target, own, first, stop, False)
+            if found:
+                has_inf[0] = 1
 
 
 def _map_runs(runs: Tensor, out: Tensor, numbers: Tensor, is_affine: bool) -> bool:
     """Map the rows of `runs`, which take turns at `numbers`: (3, turns, period)."""
     (count, length), period = runs.shape, numbers.shape[2]
-    if length < LANES:
-        wider = out.new_empty(count, length + LANES)
-        has_inf = _map_runs(F.pad(runs, (0, LANES)), wider, numbers, is_affine)
+    if length < _LANES:
+        wider = out.new_empty(count, length + _LANES)
+        has_inf = _map_runs(F.pad(runs, (0, _LANES)), wider, numbers, is_affine)
         out.copy_(wider[:, :length])
         return has_inf
-    repeated = numbers.tile(1 + ceil_div(LANES - 1, period))[..., : period + LANES - 1]
+    repeated = numbers.tile(1 + ceil_div(_LANES - 1, period))[..., : period + _LANES - 1]
     status = runs.new_zeros(1, dtype=torch.int32)
-    tasks, cost = count * ceil_div(length, _PIECE), 2 * min(length, _PIECE)
-    launch(_map_piece, runs, out, repeated, is_affine, status, tasks=tasks, cost=cost)
+    tasks = round_up(ceil_div(runs.numel(), _LONGEST_PIECE), torch.get_num_threads())
+    piece = ceil_div(runs.numel(), tasks)
+    launch(_map_piece, piece, runs, out, repeated, is_affine, status, tasks=tasks, cost=piece)
     return bool(status)
 
 

@@ -11,12 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlfast.kernels.cpu.columns.tiles import LANES, TILE_COLUMNS, TILE_ROWS, read_tile, tile_scratch
+from mlfast.kernels.cpu.columns.tiles import (
+    LANES,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    read_tile,
+    share_of_tile,
+    tile_scratch,
+)
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.simd import broadcast, convert, max_lane, maximum, minimum, sum_lanes, where
 from mlfast.kernels.cpu.threads import launch
-from mlfast.kernels.cpu.view import View, vectors
+from mlfast.kernels.cpu.view import View, prefetch, vectors
 
 _MOST_TASKS = 128  # the split depends on the shape alone, so that threads do not change the result
 _SMALLEST_TASK = 1 << 17  # values
@@ -49,7 +56,7 @@ def _move_centre(sums: _Sums, at: tuple[int, int], centre: float) -> None:
 
 
 @jit
-def _add_run(run: View, sums: _Sums, at: tuple[int, int]) -> None:
+def _add_run(run: View, ahead: View, sums: _Sums, at: tuple[int, int]) -> None:
     values = vectors(run, LANES)
     # The centre stands in for missing values, so it is rounded to their type.
     if sums.count[at] == 0:
@@ -64,6 +71,7 @@ def _add_run(run: View, sums: _Sums, at: tuple[int, int]) -> None:
     total = squares = convert(count, np.float64)
     for index in range(len(values)):
         value = values[index]
+        prefetch(vectors(ahead, LANES)[index:])
         is_present = value == value
         offset = convert(where(is_present, value, centre), total) - convert(centre, total)
         count += where(is_present, one, 0)
@@ -91,7 +99,8 @@ def _summarise_segment(task: int, x: View, segment_rows: int, sums: _Sums, stagi
     for first_row in range(segment * segment_rows, min((segment + 1) * segment_rows, n), TILE_ROWS):
         tile = read_tile(x, first_row, first_column, LANES, staging)
         for column in columns:
-            _add_run(tile[column - first_column], sums, (segment, column))
+            ahead = share_of_tile(x, first_row + TILE_ROWS, first_column, column)
+            _add_run(tile[column - first_column], ahead, sums, (segment, column))
 
     for column in columns:
         at = segment, column

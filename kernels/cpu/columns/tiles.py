@@ -9,7 +9,7 @@ from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.memory import round_up
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import Scratch
-from mlfast.kernels.cpu.view import View, vectors
+from mlfast.kernels.cpu.view import View, strided, vectors
 
 LANES = lane_count(torch.float32)  # also for float64, where two registers hide an addition's wait
 TILE_ROWS = 512  # enough to outweigh the sums across lanes that end a run
@@ -34,3 +34,12 @@ def read_tile(x: View, first_row: int, first_column: int, multiple: int, staging
         for column in range(columns):
             vectors(staging[column, start:], LANES)[0] = math.nan
     return staging[:columns, :padded]
+
+
+@jit
+def share_of_tile(x: View, first_row: int, first_column: int, column: int) -> View:
+    """The part of a later tile to prefetch while this column is worked on. It need not exist."""
+    if x.strides[0] == 1:
+        return x[first_row:, column]
+    share = (column - first_column) * TILE_ROWS
+    return strided(x[first_row:, first_column], (share,), (1,))[share:]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from torch import Tensor
 from mlfast.ops.backends import runs_kernel
 
 _KERNEL_WINS_FROM = 1 << 14  # values
+_LONGEST_ROW = 512  # whose running extremes stay in L1
+_FEWEST_ROWS = 512
+_EPS = torch.finfo(torch.float64).eps
 _BLOCK_VALUES = 1 << 24  # that the reference holds in float64 at a time
 
 
@@ -39,9 +42,13 @@ class Summary(NamedTuple):
         return Summary(*map(torch.stack, zip(self, other, strict=True))).pooled()
 
     def is_constant(self) -> Tensor:
-        """Whether a column's values, if any, differ by no more than the rounding of float64."""
-        size = torch.maximum(self.minimum.abs(), self.maximum.abs())
-        return self.maximum - self.minimum <= 2 * torch.finfo(torch.float64).eps * size
+        """Whether a column's values, if any, differ by rounding alone."""
+        return are_close(self.minimum, self.maximum)
+
+
+def are_close(low: Any, high: Any) -> Any:
+    """Whether `high` exceeds `low` by no more than the rounding of float64."""
+    return high - low <= _EPS * abs(low) + _EPS * abs(high)
 
 
 def _reference(block: Tensor) -> Summary:
@@ -62,3 +69,15 @@ def summarise(x: Tensor) -> Summary:
     from mlfast.kernels.cpu.columns.summary import summarise_segments
 
     return Summary(*summarise_segments(x).unbind()).pooled()
+
+
+def extremes(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The minimum and the maximum of `summarise`, which for row-major tables are quicker alone."""
+    x = x.detach()
+    fits = x.is_contiguous() and len(x) >= _FEWEST_ROWS and x.shape[1] <= _LONGEST_ROW
+    if not (fits and runs_kernel("extremes", x, wins=x.numel() >= _KERNEL_WINS_FROM)):
+        return summarise(x)[-2:]
+    from mlfast.kernels.cpu.columns import extremes as kernel
+
+    low, high = kernel.extremes(x)
+    return low.double(), high.double()

@@ -83,8 +83,8 @@ class NumberTransformer(TableTransformer):
         self.time_columns_ = columns.time_columns
         return self
 
-    def _numbers(self, columns: Columns) -> Tensor:
-        """The values. A number in place of a date is refused, as its unit is unknown."""
+    def _check_kinds(self, columns: Columns) -> None:
+        """Refuse a number in place of a date, as its unit is unknown, and the reverse."""
         for index in self.time_columns_ | columns.time_columns:
             before, now = (
                 times.get(index, "numbers") for times in (self.time_columns_, columns.time_columns)
@@ -95,10 +95,13 @@ class NumberTransformer(TableTransformer):
                     f"column {columns.name(index)!r} held {before} when fitted, but now holds "
                     f"{now} such as {columns.data.iloc[:, index].dropna().iloc[0]}"
                 )
+
+    def _numbers(self, columns: Columns) -> Tensor:
+        self._check_kinds(columns)
         return columns.numbers
 
     def _finite_numbers(self, columns: Columns) -> Tensor:
         """`_numbers`, for uses that would not notice Inf by themselves."""
         if len(columns.data) > 0:
-            columns.summary()
+            columns.extremes()
         return self._numbers(columns)

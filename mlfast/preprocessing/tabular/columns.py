@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mlfast.arrays import as_tensor
 from mlfast.ops.columns.mapping import InfiniteValueError
-from mlfast.ops.columns.summary import Summary, summarise
+from mlfast.ops.columns.summary import Summary, extremes, summarise
 from mlfast.preprocessing.folding import fold
 from mlfast.preprocessing.tabular import values
 from mlfast.tables import Table
@@ -163,9 +163,18 @@ class Columns:
     def summary(self) -> Summary:
         """Summarise `numbers`. Raises if one is infinite."""
         summary = summarise(self.numbers)
-        if ((summary.minimum == -np.inf) | (summary.maximum == np.inf)).any():
-            raise self.inf_error()
+        self._refuse_inf(summary.minimum, summary.maximum)
         return summary
+
+    def extremes(self) -> tuple[Tensor, Tensor]:
+        """The minimum and the maximum of `summary`."""
+        low, high = extremes(self.numbers)
+        self._refuse_inf(low, high)
+        return low, high
+
+    def _refuse_inf(self, low: Tensor, high: Tensor) -> None:
+        if low.min() == -np.inf or high.max() == np.inf:
+            raise self._inf_error()
 
     @contextlib.contextmanager
     def naming_inf(self) -> Iterator[None]:
@@ -173,9 +182,9 @@ class Columns:
         try:
             yield
         except InfiniteValueError:
-            raise self.inf_error() from None
+            raise self._inf_error() from None
 
-    def inf_error(self) -> ValueError:
+    def _inf_error(self) -> ValueError:
         """The error that names an infinite value, of which there must be one."""
         row, index = divmod(int(self.numbers.isinf().byte().argmax()), self.width)
         return infinite_value(self.name(index), float(self.numbers.detach()[row, index]), row)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mlfast.ops.columns.mapping import repair
 from mlfast.ops.columns.order import quantiles
+from mlfast.ops.columns.summary import are_close
 from mlfast.preprocessing.tabular.base import NumberTransformer
 from mlfast.preprocessing.tabular.columns import Columns
 from mlfast.preprocessing.tabular.rows import keep_rows
@@ -66,8 +67,7 @@ class IQRFilter(NumberTransformer):
     def _learn(self, columns: Columns) -> None:
         quartiles = quantiles(columns.numbers, [0.25, 0.75], columns.summary().count)
         first, third = self.quartiles_ = quartiles.numpy(force=True).copy()
-        is_noise = third - first <= 2 * np.spacing(abs(third))
-        is_open = np.isnan(first) | (is_noise & (self.zero_iqr == "keep"))
+        is_open = np.isnan(first) | (are_close(first, third) & (self.zero_iqr == "keep"))
         self.lower_ = np.where(is_open, -np.inf, first - self.factor * (third - first))
         self.upper_ = np.where(is_open, np.inf, third + self.factor * (third - first))
 

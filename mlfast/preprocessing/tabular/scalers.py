@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 
 from mlfast.ops.columns.mapping import affine
-from mlfast.ops.columns.summary import Summary
+from mlfast.ops.columns.summary import Summary, are_close
 from mlfast.preprocessing.tabular.base import NumberTransformer
 from mlfast.preprocessing.tabular.columns import Columns
 
 
 class _Scaler(NumberTransformer):
-    """An affine map of each column, made from its summary."""
+    """An affine map of each column. `_learn` adds to what it has learnt before, if anything."""
 
-    def _derive(self, columns: Columns, varies: np.ndarray) -> None:
-        """Set the attributes that follow from the summary's."""
-        raise NotImplementedError
+    data_min_: np.ndarray
+    data_max_: np.ndarray
 
     def _map(self) -> tuple[Any, Any, Any]:
         """The centres, factors and offsets."""
@@ -29,11 +28,8 @@ class _Scaler(NumberTransformer):
         if not hasattr(self, "n_samples_seen_"):
             return self.fit(X)
         columns, updated = self._read(X, min_rows=1), copy.copy(self)
-        self._numbers(columns)
-        counts = np.full(columns.width, self.n_samples_seen_, np.float64)
-        fields = counts, self.mean_, self.var_, self.data_min_, self.data_max_
-        before = Summary(*(torch.tensor(field, device=columns.numbers.device) for field in fields))
-        updated._store(columns, before.merged(columns.summary()))
+        self._check_kinds(columns)
+        updated._learn(columns)
         self.__dict__ = updated.__dict__
         return self
 
@@ -44,18 +40,9 @@ class _Scaler(NumberTransformer):
         with columns.naming_inf():
             return columns.like(affine(columns.numbers, offset, 1 / factor, centre))
 
-    def _learn(self, columns: Columns) -> None:
-        self._store(columns, columns.summary())
-
-    def _store(self, columns: Columns, summary: Summary) -> None:
-        counts, self.mean_, self.var_, self.data_min_, self.data_max_ = (
-            field.numpy(force=True).copy() for field in summary
-        )
-        self.n_samples_seen_ = int(counts[0]) if np.ptp(counts) == 0 else counts.astype(np.int64)
-        with np.errstate(over="ignore", invalid="ignore"):
-            self._derive(columns, ~summary.is_constant().numpy(force=True))
-
-    def _check_spreads(self, columns: Columns, spreads: np.ndarray) -> None:
+    def _divisors(self, columns: Columns, spreads: np.ndarray) -> np.ndarray:
+        """`spreads`, with 1 for the constant columns."""
+        spreads = np.where(are_close(self.data_min_, self.data_max_), 1, spreads)
         is_usable = np.isfinite(spreads) & (spreads >= np.finfo(float).tiny)
         if not is_usable.all():
             index = int(is_usable.argmin())
@@ -63,6 +50,7 @@ class _Scaler(NumberTransformer):
                 f"column {columns.name(index)!r} runs from {self.data_min_[index]} to "
                 f"{self.data_max_[index]}, a spread that float64 cannot scale: change its unit"
             )
+        return spreads
 
     def _apply(self, columns: Columns) -> Tensor:
         return affine(self._numbers(columns), *self._map())
@@ -97,10 +85,20 @@ class StandardScaler(_Scaler):
         self.with_mean = with_mean
         self.with_std = with_std
 
-    def _derive(self, columns: Columns, varies: np.ndarray) -> None:
-        variances = np.where(varies, self.var_, 1)
-        self._check_spreads(columns, variances)
-        self.scale_ = np.sqrt(variances)
+    def _learn(self, columns: Columns) -> None:
+        summary = Summary(*(field.cpu() for field in columns.summary()))
+        if hasattr(self, "n_samples_seen_"):
+            summary = self._summary().merged(summary)
+        counts, self.mean_, self.var_, self.data_min_, self.data_max_ = (
+            field.numpy().copy() for field in summary
+        )
+        self.n_samples_seen_ = int(counts[0]) if np.ptp(counts) == 0 else counts.astype(np.int64)
+        self.scale_ = np.sqrt(self._divisors(columns, self.var_))
+
+    def _summary(self) -> Summary:
+        counts = np.full_like(self.mean_, self.n_samples_seen_)
+        fields = counts, self.mean_, self.var_, self.data_min_, self.data_max_
+        return Summary(*map(torch.tensor, fields))
 
     def _map(self) -> tuple[Any, Any, Any]:
         centre = np.where(np.isnan(self.mean_), 0, self.mean_) if self.with_mean else 0
@@ -120,7 +118,7 @@ class MinMaxScaler(_Scaler):
 
     Attributes
     ----------
-    data_min_, data_max_, data_range_, scale_, min_
+    data_min_, data_max_, data_range_, scale_, min_, n_samples_seen_
         As in scikit-learn.
 
     Examples
@@ -135,14 +133,16 @@ class MinMaxScaler(_Scaler):
         self.feature_range = feature_range
         self.clip = clip
 
-    def _derive(self, columns: Columns, varies: np.ndarray) -> None:
+    def _learn(self, columns: Columns) -> None:
         ends = self.feature_range
         if len(ends) != 2 or not -np.inf < ends[0] < ends[1] < np.inf:
             raise ValueError(f"feature_range must be (low, high) with low < high, got {ends}")
+        low, high = (extreme.numpy(force=True) for extreme in columns.extremes())
+        self.data_min_ = np.minimum(low, getattr(self, "data_min_", low))
+        self.data_max_ = np.maximum(high, getattr(self, "data_max_", high))
+        self.n_samples_seen_: int = getattr(self, "n_samples_seen_", 0) + len(columns.data)
         self.data_range_ = self.data_max_ - self.data_min_
-        ranges = np.where(varies, self.data_range_, 1)
-        self._check_spreads(columns, ranges)
-        self.scale_ = (ends[1] - ends[0]) / ranges
+        self.scale_ = (ends[1] - ends[0]) / self._divisors(columns, self.data_range_)
         self.min_ = ends[0] - self._map()[0] * self.scale_
 
     def _map(self) -> tuple[Any, Any, Any]:
