@@ -63,7 +63,11 @@ class Table:
 
     def dense(self) -> Tensor:
         """All rows in `dtype`, copied if need be."""
-        return as_tensor("X", self.values).to(self.dtype)
+        whole = as_tensor("X", self.values)
+        if self.is_tensor or whole.dtype == self.dtype:
+            return whole.to(self.dtype)
+        # NumPy asks for huge pages, which fill several times faster than torch's.
+        return torch.from_numpy(np.empty_like(self.values, np.float64)).copy_(whole)
 
     @functools.cached_property
     def shifted_sparse(self) -> tuple[Any, Tensor]:

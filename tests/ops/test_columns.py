@@ -152,3 +152,17 @@ def test_maps_refuse_inf(backend, row):
     for same in layouts(x):
         with pytest.raises(InfiniteValueError):
             repair(same, -1, 1)
+
+
+def test_a_large_results_memory_is_reused_only_once_all_views_are_gone():
+    x = torch.ones(1 << 21, 4)
+    first = affine(x, 0, 2)
+    address, view = first.data_ptr(), first.numpy()[-5:]
+    del first
+    second = affine(x, 0, 3)
+    assert second.data_ptr() != address
+    assert (view == 2).all()
+    del view
+    third = affine(x, 0, 4)
+    assert third.data_ptr() == address
+    assert (second.unique().tolist(), third.unique().tolist()) == ([3], [4])

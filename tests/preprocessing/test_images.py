@@ -124,6 +124,7 @@ def test_bad_images(images, message):
         ({}, pixels(2, 3, 8, 8).float(), "between 0 and 1"),
         ({}, [pixels(3, 8, 8), pixels(3, 9, 8)], "one size"),
         ({}, DataLoader(pixels(2, 3, 8, 8), shuffle=True), "must not shuffle"),
+        ({"mean": 0, "std": 1}, pixels(8, 8, 3), "one colour image or several grey"),
         ({"std": 0}, pixels(2, 3, 8, 8), "std positive"),
         ({"mean": 127.5}, pixels(2, 3, 8, 8), "divide by 255"),
         ({"size": 2.5}, pixels(2, 3, 8, 8), "size must be"),

@@ -73,7 +73,7 @@ def test_inverse_transform(kind):
 
 
 @SCALERS
-@given(cuts=st.sets(st.integers(1, 59), max_size=5))
+@given(cuts=st.lists(st.integers(1, 60), max_size=5))
 def test_partial_fit_equals_one_fit(kind, cuts):
     x, scaler = table(60), kind()
     x[:30, 0] = np.nan

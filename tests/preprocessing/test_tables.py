@@ -175,6 +175,8 @@ def test_one_row_of_nothing_and_no_rows():
         (["5 %", "6%", "7%", "8%", "9%"], "5 %"),
         (["3 kg", "4 kg", "5 kg", "6 kg", "7 kg"], "3 kg"),
         (["1 200", "1 300", "900", "800", "700"], "1 200"),
+        (["N/A", "null", "?", "#DIV/0!", "7"], "N/A"),
+        ([b"1.5"] * 5, "1.5"),
         (["01/02/2024"] * 5, "01/02/2024"),
     ],
 )
@@ -193,6 +195,7 @@ def test_numbers_as_text_are_never_categories(values, culprit, dtype):
     [
         (CLEAN.drop(columns="eggs"), "no column 'eggs'"),
         (CLEAN.assign(eggs=[0, 0, np.inf, 0, 0]), "column 'eggs' holds inf in row 2"),
+        (CLEAN.assign(eggs=1j), "column 'eggs' must be real"),
         (CLEAN.assign(laid=1.7e18), "'laid' held dates when fitted, but now holds numbers"),
         (CLEAN.assign(laid="2024-02-31"), "'laid' holds an impossible date"),
         (pd.concat([CLEAN, CLEAN.eggs], axis=1), "2 columns named 'eggs'"),
@@ -202,6 +205,20 @@ def test_numbers_as_text_are_never_categories(values, culprit, dtype):
 def test_bad_tables(bad, message):
     with pytest.raises(ValueError, match=message):
         TablePreprocessor().fit(CLEAN).transform(bad)
+
+
+def test_a_column_that_was_empty_in_training_gives_a_constant():
+    fitted, later = TablePreprocessor().fit(CLEAN.assign(note=None)), CLEAN.assign(note="ill")
+    expected = np.insert(TablePreprocessor().fit_transform(CLEAN), 4, 0, axis=1)
+    np.testing.assert_array_equal(fitted.transform(later), expected)
+    assert (later.note == "ill").all()
+    fitted = TablePreprocessor().fit(np.array([[1, np.nan], [3, np.nan]]))
+    assert fitted.transform(np.array([[3, 1e9]])).tolist() == [[1, 0]]
+
+
+def test_a_mask_is_not_taken_for_positions():
+    with pytest.raises(TypeError, match="boolean mask"):
+        TablePreprocessor(categorical=[False, False, True]).fit(np.eye(3))
 
 
 def test_options():

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mlfast.kernels.cpu.columns.recycling import empty_result
 from mlfast.kernels.cpu.compiler.jit import jit
-from mlfast.kernels.cpu.memory import ceil_div, round_up, with_huge_pages
+from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.simd import Vector, broadcast, convert, max_lane, maximum, minimum, where
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import launch
@@ -97,13 +98,12 @@ def map_columns(
     `numbers` are float64 (3, d): the centres, factors and offsets of an affine map, or else the
     lower and upper bounds to clip to, and what to put in place of NaN.
     """
-    out = with_huge_pages(torch.empty_like(x, dtype=dtype))
-    if out.movedim(1, -1).is_contiguous():
-        order, numbers, runs = [0, *range(2, x.ndim), 1], numbers[:, None], 1
-    elif x.ndim == 2:
-        order, numbers, runs = [1, 0], numbers[..., None], x.shape[1]
-    else:
-        out = with_huge_pages(out.new_empty(x.shape)) if not out.is_contiguous() else out
-        order, numbers, runs = [*range(x.ndim)], numbers[..., None], len(x) * x.shape[1]
-    source, target = (part.permute(order).contiguous().view(runs, -1) for part in (x, out))
-    return out, _map_runs(source, target, numbers, is_affine)
+    if x.ndim == 2 and x.stride(0) < x.stride(1) and min(x.shape) > 1:  # column-major
+        order, runs, numbers = [1, 0], x.shape[1], numbers[..., None]
+    elif x.ndim == 2 or x.movedim(1, -1).is_contiguous():  # row-major, or channels last
+        order, runs, numbers = [0, *range(2, x.ndim), 1], 1, numbers[:, None]
+    else:  # a plane for each channel
+        order, runs, numbers = [*range(x.ndim)], len(x) * x.shape[1], numbers[..., None]
+    source, out = x.permute(order).contiguous(), empty_result(x.numel(), dtype)
+    has_inf = _map_runs(source.view(runs, -1), out.view(runs, -1), numbers, is_affine)
+    return out.view(source.shape).movedim([*range(x.ndim)], order), has_inf

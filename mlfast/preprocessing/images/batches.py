@@ -59,6 +59,20 @@ def _has_channels_last(shape: tuple[int, ...], is_tensor: bool) -> bool:
     return not is_tensor if is_first == is_last else is_last
 
 
+def ambiguous_shape(images: Any) -> ValueError:
+    """The error for three axes, of which one may be a channel's."""
+    return ValueError(
+        f"images of shape {tuple(images.shape)} may be one colour image or several grey ones: "
+        "add the axis of the batch or of the channel"
+    )
+
+
+def refuse_three_planes(images: Any) -> None:
+    """Raise for an array of three planes, where it matters whether they are colours or images."""
+    if is_array(images) and images.ndim == 3 and len(images) == 3:
+        raise ambiguous_shape(images)
+
+
 def as_batch(images: Any, layout: str | None, is_single: bool = False) -> Tensor:
     """One array of images, or one image. Grey images need no axis for their channel."""
     pixels = _pixels(images)[None] if is_single else _pixels(images)
@@ -68,6 +82,8 @@ def as_batch(images: Any, layout: str | None, is_single: bool = False) -> Tensor
             f"{expected} axes, and pixels, got shape {tuple(pixels.shape[is_single:])}"
         )
     if pixels.ndim == 3:
+        if not is_single and pixels.shape[2] <= 4 < pixels.shape[1]:
+            raise ambiguous_shape(pixels)
         return pixels[:, None]
     if is_pillow(images) or layout is not None:
         is_last = is_pillow(images) or layout == "HWC"

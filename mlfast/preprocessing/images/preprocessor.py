@@ -1,13 +1,12 @@
 """`ImagePreprocessor`: resize, convert to floats and normalise."""
 
-import numbers
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, TransformerMixin
-from sklearn.utils.validation import check_is_fitted
+from sklearn.exceptions import NotFittedError
 from torch import Tensor
 from torch.utils.data import DataLoader, RandomSampler
 
@@ -15,8 +14,8 @@ from mlfast.arrays import as_tensor
 from mlfast.ops.checks import check_count
 from mlfast.ops.columns.mapping import affine
 from mlfast.ops.resize import resize
-from mlfast.preprocessing.images.batches import batches, is_array, is_pillow
-from mlfast.preprocessing.images.statistics import refuse_ambiguous, summarise_channels
+from mlfast.preprocessing.images.batches import batches, is_array, is_pillow, refuse_three_planes
+from mlfast.preprocessing.images.statistics import summarise_channels
 
 _ROUNDING = 1e-3  # by which earlier steps may have left [0, 1]
 
@@ -78,21 +77,21 @@ class ImagePreprocessor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=N
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Measure the training images, in one pass and without keeping them."""
-        refuse_ambiguous(X)
+        refuse_three_planes(X)
         return self._fit(self._resized(X))
 
     def transform(self, X: Any) -> Tensor:
         """Return the normalised images, on their device."""
-        check_is_fitted(self)
-        if max(map(np.size, self._statistics())) > 1:
-            refuse_ambiguous(X)
-        return self._normalised(self._in_order(X))
+        mean, std = self._statistics()
+        if len(mean) > 1 or len(std) > 1:
+            refuse_three_planes(X)
+        return self._normalised(self._in_order(X), mean, std)
 
     def fit_transform(self, X: Any, y: Any = None) -> Tensor:
         """`fit` and then `transform`, reading `X` once."""
-        refuse_ambiguous(X)
+        refuse_three_planes(X)
         images = self._in_order(X)
-        return self._fit([images])._normalised(images)
+        return self._fit([images])._normalised(images, self.mean_, self.std_)
 
     def __call__(self, image: Any) -> Tensor:
         """Transform one image into (channels, height, width), or a 4-D batch as `transform`."""
@@ -104,7 +103,7 @@ class ImagePreprocessor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=N
 
     def _new_size(self, height: int, width: int) -> tuple[int, int]:
         sides = np.ravel((height, width) if self.size is None else self.size).tolist()
-        if len(sides) not in (1, 2) or not all(isinstance(s, numbers.Integral) for s in sides):
+        if len(sides) not in (1, 2) or not all(isinstance(s, int) for s in sides):
             raise ValueError(f"size must be an integer or (height, width), got {self.size!r}")
         if len(sides) == 1:
             sides = [sides[0] * side // min(height, width) for side in (height, width)]
@@ -140,10 +139,12 @@ class ImagePreprocessor(TransformerMixin, BaseEstimator, auto_wrap_output_keys=N
     def _statistics(self) -> tuple[np.ndarray, np.ndarray]:
         if hasattr(self, "mean_"):
             return self.mean_, self.std_
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError("this ImagePreprocessor needs `fit`, or both mean and std")
         return self._given("mean"), self._given("std")
 
-    def _normalised(self, images: Tensor) -> Tensor:
-        (mean, std), channels = self._statistics(), images.shape[1]
+    def _normalised(self, images: Tensor, mean: np.ndarray, std: np.ndarray) -> Tensor:
+        channels = images.shape[1]
         for given, values in ((self.mean, mean), (self.std, std)):
             if len(values) != channels and (given is None or len(values) > 1):
                 raise ValueError(f"images must have {len(values)} channel(s), got {channels}")

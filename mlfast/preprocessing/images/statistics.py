@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mlfast.ops.columns.summary import Summary, summarise
 from mlfast.ops.precision import working_dtype
-from mlfast.preprocessing.images.batches import batches, is_array
+from mlfast.preprocessing.images.batches import batches, refuse_three_planes
 
 _BLOCK_VALUES = 1 << 22  # held as floats at a time
 
@@ -50,15 +50,6 @@ def summarise_channels(pieces: Iterable[Tensor]) -> Summary:
     return functools.reduce(Summary.merged, summaries, first)
 
 
-def refuse_ambiguous(images: Any) -> None:
-    """Raise for an array that may be one colour image as well as a batch of grey ones."""
-    if is_array(images) and images.ndim == 3 and 3 in (images.shape[0], images.shape[2]):
-        raise ValueError(
-            f"images of shape {tuple(images.shape)} may be one colour image or several grey ones: "
-            "add the axis of the batch or of the channel"
-        )
-
-
 def channel_stats(images: Any, *, layout: str | None = None) -> ChannelStats:
     """Return each channel's mean and standard deviation over all pixels of all images.
 
@@ -78,6 +69,6 @@ def channel_stats(images: Any, *, layout: str | None = None) -> ChannelStats:
     >>> channel_stats([torch.zeros(8, 8), torch.ones(8, 8)])
     ChannelStats(mean=tensor([0.5000]), std=tensor([0.5000]))
     """
-    refuse_ambiguous(images)
+    refuse_three_planes(images)
     summary = summarise_channels(batches(images, layout))
     return ChannelStats(summary.mean.float(), summary.variance.sqrt().float())

@@ -52,10 +52,10 @@ class TableTransformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         with columns.naming_inf():
             return columns.like(self._apply(columns))
 
-    def _read(self, X: Any, min_rows: int = 0) -> Columns:
+    def _read(self, X: Any) -> Columns:
         """The columns that were fitted on: by name where both tables have names."""
         check_is_fitted(self)
-        columns = Columns(X, min_rows)
+        columns = Columns(X, min_rows=0)
         if hasattr(self, "feature_names_in_"):
             names = self.feature_names_in_.tolist()
             if columns.names is not None:

@@ -26,10 +26,9 @@ def _spelling(value: Any) -> str:
     """A value as text, the same whichever dtype held it."""
     if isinstance(value, (datetime.date, np.datetime64)):
         return str(pandas().Timestamp(value)).removesuffix(" 00:00:00")
-    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     if isinstance(value, (float, np.floating)) and value.is_integer():
         return str(int(value))
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", text.strip())
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
 
 
 def _spellings(name: str, column: Any) -> tuple[np.ndarray, list[str]]:

@@ -74,7 +74,7 @@ class Columns:
         """Each column's name, and its values as a pandas Series."""
         frame = self.data
         if isinstance(frame, Tensor):
-            frame = values.pandas().DataFrame(frame.numpy(force=True), copy=False)
+            frame = values.pandas().DataFrame(frame.clone().numpy(force=True), copy=False)
         return ((self.name(index), column) for index, (_, column) in enumerate(frame.items()))
 
     # Choosing columns
@@ -90,9 +90,11 @@ class Columns:
                 folded[fold(name)] += exact[name]
 
         def position(name: str | int) -> int:
+            if isinstance(name, (bool, np.bool_)):
+                raise TypeError("columns must be given by name or position, got a boolean mask")
             matches = exact.get(str(name)) or folded.pop(fold(str(name)), None)
             if not matches and not isinstance(name, str) and -self.width <= name < self.width:
-                return name % self.width
+                return int(name) % self.width
             if not matches:
                 present = [*map(self.name, range(min(self.width, 20)))]
                 raise ValueError(f"X has no column {name!r}; its columns begin with {present}")
@@ -110,6 +112,18 @@ class Columns:
         part.names = self.names and [self.names[index] for index in indices]
         part._positions = [self._positions[index] for index in indices]
         return part
+
+    def blanked(self, indices: list[int]) -> "Columns":
+        """The same table, with these columns missing throughout."""
+        if not indices:
+            return self
+        if isinstance(self.data, Tensor):
+            where = torch.tensor(indices, device=self.data.device)
+            return self.holding(self.data.index_fill(1, where, np.nan))
+        frame = self.data.copy(deep=False)
+        for index in indices:
+            frame.isetitem(index, np.float32(np.nan))
+        return self.holding(frame)
 
     def holding(self, data: Any) -> "Columns":
         """Columns of the same names, with other contents."""

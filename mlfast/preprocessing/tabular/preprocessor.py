@@ -1,5 +1,6 @@
 """`TablePreprocessor`: from a table as it was read to a matrix to train on."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -52,6 +53,8 @@ class TablePreprocessor(TableTransformer):
     ----------
     number_columns_, category_columns_ : lists of int
         Positions among the fitted columns.
+    empty_columns_ : list of int
+        Those that had no value to learn from. Each gives a constant, whatever it holds later.
     number_steps_ : list
         The fitted `IQRFilter`, `Imputer` and scaler, as far as they are used.
     encoder_ : CategoricalEncoder or None
@@ -111,13 +114,6 @@ class TablePreprocessor(TableTransformer):
             names = np.concatenate([names, encoded])
         return names if self.constant_filter_ is None else names[self.constant_filter_.support_]
 
-    def _number_steps(self) -> list[NumberTransformer]:
-        return [
-            *([] if self.outlier_factor is None else [IQRFilter(self.outlier_factor)]),
-            Imputer(self.impute, fill_value=self.fill_value),
-            *([] if self.scale is None else [_SCALERS[self.scale]()]),
-        ]
-
     def _split(self, columns: Columns) -> tuple[list[int], list[int]]:
         """The positions of the numbers and of the categories."""
         categories = set(columns.find([] if self.categorical is None else self.categorical))
@@ -134,14 +130,10 @@ class TablePreprocessor(TableTransformer):
             raise ValueError("X must have a value, but all are missing")
         rows = slice(None) if is_filled.all() else is_filled
 
-        self.number_steps_ = self._number_steps() if self.number_columns_ else []
-        numbers = columns.take(self.number_columns_)
-        for index, step in enumerate(self.number_steps_):
-            if index > 0:
-                numbers = _applied(self.number_steps_[index - 1], numbers)
-            # Only a scaler would notice empty rows, once they have been filled in.
-            is_scaler = not isinstance(step, (IQRFilter, Imputer))
-            step._fit(numbers.holding(numbers.data[rows]) if is_scaler else numbers)
+        self.number_steps_ = list[NumberTransformer]()
+        self.empty_columns_ = list[int]()
+        if self.number_columns_:
+            self._learn_numbers(columns.take(self.number_columns_), rows)
 
         self.encoder_: CategoricalEncoder | None = None
         if self.category_columns_:
@@ -153,8 +145,19 @@ class TablePreprocessor(TableTransformer):
         if self.drop_constant:
             self.constant_filter_ = ConstantFilter().fit(self._apply(columns)[rows])
 
+    def _learn_numbers(self, numbers: Columns, filled_rows: Tensor | slice) -> None:
+        low, high = numbers.extremes()
+        self.empty_columns_ = list(itertools.compress(self.number_columns_, (low > high).tolist()))
+        if self.outlier_factor is not None:
+            self.number_steps_.append(IQRFilter(self.outlier_factor)._fit(numbers))
+            numbers = _applied(self.number_steps_[-1], numbers)
+        self.number_steps_.append(Imputer(self.impute, fill_value=self.fill_value)._fit(numbers))
+        if self.scale is not None:
+            imputed = self.number_steps_[-1]._apply(numbers)[filled_rows]
+            self.number_steps_.append(_SCALERS[self.scale]()._fit(numbers.holding(imputed)))
+
     def _apply(self, columns: Columns) -> Tensor:
-        numbers = columns.take(self.number_columns_)
+        numbers = columns.blanked(self.empty_columns_).take(self.number_columns_)
         for step in self.number_steps_:
             numbers = _applied(step, numbers)
         parts = [numbers.numbers] if self.number_steps_ else []

@@ -27,9 +27,10 @@ class _Scaler(NumberTransformer):
         """Add rows. The result is that of one `fit` on all rows so far."""
         if not hasattr(self, "n_samples_seen_"):
             return self.fit(X)
-        columns, updated = self._read(X, min_rows=1), copy.copy(self)
+        columns, updated = self._read(X), copy.copy(self)
         self._check_kinds(columns)
-        updated._learn(columns)
+        if len(columns.data) > 0:
+            updated._learn(columns)
         self.__dict__ = updated.__dict__
         return self
 

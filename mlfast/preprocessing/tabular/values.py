@@ -16,14 +16,15 @@ _CURRENCY = "[$€£¥₹]"
 _UNIT = rf"\s?(?:{_CURRENCY}|[%‰]|°[CF]?|[kcm]?[gm])|\s[^\W\d]{{1,4}}"
 _NUMBER = re.compile(
     rf"[<>~(]?\s?[-+−]?{_CURRENCY}?\s?[-+−]?[.,]?\d+(?:[.,'’\s]\d+)*\.?(?:[eE][-+]?\d+)?"
-    rf"(?:{_UNIT})?[-)]?"
+    rf"(?:{_UNIT})?[-)]?|(?i:[-+]?inf(?:inity)?)"
 )
 _TIME = r"(?:[T ]\d\d?:\d\d(?::\d\d(?:\.\d+)?)?\s?(?:Z|[-+]\d\d:?\d\d)?)?"
 _ISO_DATE = re.compile(rf"\d{{4}}-\d\d-\d\d{_TIME}")
 _DATE = re.compile(
     rf"(?:\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}|\d\d?[- ][^\W\d]{{3,9}}[- ]\d{{2,4}}"
-    rf"|[^\W\d]{{3,9}} \d\d?, \d{{4}}){_TIME}(?:\s?[AaPp][Mm])?"
+    rf"|[^\W\d]{{3,9}} \d\d?, \d{{4}}){_TIME}(?:\s?[AaPp][Mm])?|\d\d?:\d\d(?::\d\d)?"
 )
+_PLACEHOLDER = re.compile(r"(?i)n[./]?a\.?|nan|null|none|missing|unknown|#\D+0?!?|\W+")
 _KINDS_OF_DTYPES: dict[str, Kind] = {
     **dict.fromkeys("biuf", "numbers"),
     "M": "dates",
@@ -36,11 +37,18 @@ def pandas() -> Any:
     return require("pandas", "tables")
 
 
+def _are_numbers(values: np.ndarray) -> bool:
+    """A quick test for the usual case."""
+    return pandas().api.types.infer_dtype(values) in ("floating", "integer", "mixed-integer-float")
+
+
 def distinct(name: str, column: Any) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's index into the distinct values, or -1 if it is missing, and those values.
 
     Blank text is missing.
     """
+    if column.dtype.kind == "c":
+        raise ValueError(f"column {name!r} must be real, got {column.dtype}")
     try:
         codes, uniques = column.factorize()
     except TypeError as error:
@@ -50,7 +58,9 @@ def distinct(name: str, column: Any) -> tuple[np.ndarray, np.ndarray]:
         ) from None
     values = np.asarray(uniques)
     is_kept = ~pandas().isna(values)
-    if values.dtype.kind == "O":
+    if values.dtype.kind in "OS" and not _are_numbers(values):
+        texts = (v.decode(errors="backslashreplace") if isinstance(v, bytes) else v for v in values)
+        values = np.fromiter(texts, object, len(values))
         is_kept &= np.array([not isinstance(v, str) or v.strip() != "" for v in values], bool)
     return np.append(np.where(is_kept, is_kept.cumsum() - 1, -1), -1)[codes], values[is_kept]
 
@@ -74,7 +84,9 @@ def _kind_of_value(value: Any) -> Kind:
 
 
 def _kind_of_values(values: np.ndarray) -> Kind:
-    kinds = set(map(_kind_of_value, values)) or {"numbers"}
+    if len(values) == 0 or _are_numbers(values):
+        return "numbers"
+    kinds = set(map(_kind_of_value, values))
     return kinds.pop() if len(kinds) == 1 else "categories"
 
 
@@ -101,13 +113,16 @@ def holds_categories(name: str, column: Any) -> bool:
     if kind != "categories":
         return kind == "numbers" and isinstance(column.dtype, pandas().CategoricalDtype)
 
-    rows = np.bincount(codes[codes >= 0])
+    texts = [str(value).strip() for value in values]
+    tells = np.array([_PLACEHOLDER.fullmatch(text) is None for text in texts])
+    rows = np.bincount(codes[codes >= 0]) * tells
     for likely, pattern, remedy in (
         ("dates", _DATE, "pandas.to_datetime and its format"),
         ("numbers", _NUMBER, "read_csv's decimal, thousands and na_values"),
     ):
-        matches = np.array([pattern.fullmatch(str(value).strip()) is not None for value in values])
-        if 2 * matches.sum() >= len(values) or 2 * rows[matches].sum() >= rows.sum():
+        matches = np.array([pattern.fullmatch(text) is not None for text in texts])
+        is_usual = 2 * matches.sum() >= tells.sum() or 2 * rows[matches].sum() >= rows.sum()
+        if matches.any() and is_usual:
             raise ValueError(
                 f"column {name!r} looks like {likely} but holds text, such as "
                 f"{_culprit(codes, values)}: convert it (see {remedy}), or name it in `categorical`"

@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from mlfast.kernels.garbage import garbage_collection_paused
 from mlfast.ops.checks import check_count
 from mlfast.preprocessing.text.strings import as_texts, one_or_many
 
@@ -74,6 +75,7 @@ class Tokenizer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
         texts = as_texts(X)
         return self.fit(texts).transform(texts)
 
+    @garbage_collection_paused()  # which a list for each text would set off for a third of the time
     def _truncated(self, texts: list[str]) -> list[list[int]]:
         rows = self._encode(texts)
         return rows if self.max_length is None else [row[: self.max_length] for row in rows]
