@@ -30,5 +30,5 @@ gpu-check:
 
 $(VENV)/installed: pyproject.toml CMakeLists.txt $(wildcard csrc/* csrc/*/*)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[dev]" pybind11
+	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@

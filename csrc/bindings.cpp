@@ -42,9 +42,9 @@ void bind_kernels(py::module_ module) {
       "eigh",
       [](Strided<3> matrices, Address values, Address vectors, std::int64_t batch, int n,
          int tie_in_eps, Address stream) {
-        eigh<T>({view<T, 3>(matrices), pointer<T>(values), pointer<T>(vectors), batch, n,
-                 tie_in_eps},
-                reinterpret_cast<cudaStream_t>(stream));
+        eigh<T>(
+            {view<T, 3>(matrices), pointer<T>(values), pointer<T>(vectors), batch, n, tie_in_eps},
+            reinterpret_cast<cudaStream_t>(stream));
       },
       "matrices"_a, "values"_a, "vectors"_a, "batch"_a, "n"_a, "tie_in_eps"_a, "stream"_a,
       WithoutGil());

@@ -1,6 +1,6 @@
-#include "build_info.h"
-
 #include <cuda_runtime.h>
+
+#include "build_info.h"
 
 namespace mlfast {
 namespace {

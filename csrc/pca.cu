@@ -8,7 +8,7 @@
 namespace mlfast {
 namespace {
 
-using Readers = Group<8>;  // eight rows are whole 32-byte sectors for any number of features
+using Readers = Group<8>;         // eight rows are whole 32-byte sectors for any number of features
 constexpr int kRowsInFlight = 4;  // for each lane, to hide the latency of memory
 
 template <typename T, int D>
@@ -69,7 +69,8 @@ __global__ void __launch_bounds__(kWarp) pca_in_registers(PcaArguments<T> argume
   for (int turn = 0; turn < Readers::kLanes; ++turn) {
     // A group past the end of the batch must stay in step, so it reads the last problem again.
     const std::int64_t wanted = problem - Readers::lane() + turn;
-    const auto read = moments<D>(arguments, wanted < arguments.batch ? wanted : arguments.batch - 1);
+    const auto read =
+        moments<D>(arguments, wanted < arguments.batch ? wanted : arguments.batch - 1);
     if (turn == Readers::lane()) own = read;
   }
   if (problem >= arguments.batch) return;

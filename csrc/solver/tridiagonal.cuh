@@ -44,9 +44,8 @@ __device__ __forceinline__ void reflect_both_sides(Team team, Workspace<T, N>& w
 
   team.each(k + 1, team.size(), [&](int i) {
     const T v_i = work.a[k][i], w_i = work.update[i];
-    team.own(k + 1, [&](int j, int slot) {
-      work.a[i][j] = work.a[i][j] - v_i * w[slot] - w_i * v[slot];
-    });
+    team.own(k + 1,
+             [&](int j, int slot) { work.a[i][j] = work.a[i][j] - v_i * w[slot] - w_i * v[slot]; });
   });
   team.sync();
 }

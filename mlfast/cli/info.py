@@ -23,7 +23,7 @@ def _cuda_extension() -> str:
     try:
         built = extension.load()
     except ModuleNotFoundError:
-        return "not built: reinstall with nvcc on PATH"
+        return "not built: reinstall with nvcc 12 or later on PATH"
     except ImportError as error:
         return f"does not load: {error}"
     targets = ", ".join(f"sm_{number}" for number in built.architectures())

@@ -68,6 +68,7 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
 // A GPU's is an approximation. This one is always wrong, by as much as CUDA's manual allows.
 template <typename T>
 T rsqrt(T x) {
-  const T above = std::nextafter(static_cast<T>(1 / std::sqrt(static_cast<long double>(x))), T(INFINITY));
+  const T above =
+      std::nextafter(static_cast<T>(1 / std::sqrt(static_cast<long double>(x))), T(INFINITY));
   return sizeof(T) == 4 ? std::nextafter(above, T(INFINITY)) : above;
 }

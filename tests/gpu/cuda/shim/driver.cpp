@@ -25,15 +25,20 @@ std::vector<T> read(std::size_t count) {
 
 template <typename... Tensors>
 void write(const Tensors&... tensors) {
-  ((tensors.empty() || std::fwrite(tensors.data(), sizeof tensors[0], tensors.size(), stdout)), ...);
+  ((tensors.empty() || std::fwrite(tensors.data(), sizeof tensors[0], tensors.size(), stdout)),
+   ...);
 }
 
 template <typename T>
 void run_eigh(int tie_in_eps, int batch, int n, bool wants_vectors) {
   const auto matrices = read<T>(batch * n * n);
   std::vector<T> values(batch * n), vectors(wants_vectors ? matrices.size() : 0);
-  mlfast::eigh<T>({{matrices.data(), {n * n, n, 1}}, values.data(),
-                   wants_vectors ? vectors.data() : nullptr, batch, n, tie_in_eps},
+  mlfast::eigh<T>({{matrices.data(), {n * n, n, 1}},
+                   values.data(),
+                   wants_vectors ? vectors.data() : nullptr,
+                   batch,
+                   n,
+                   tie_in_eps},
                   nullptr);
   write(values, vectors);
 }
@@ -43,9 +48,18 @@ void run_pca(int tie_in_eps, int batch, int n, int d, int k) {
   const auto x = read<T>(batch * n * d), shares = read<T>(batch * n);
   const auto origins = read<T>(batch * d), divisors = read<T>(batch);
   std::vector<T> components(batch * k * d), variances(batch * k), means(batch * d);
-  mlfast::pca<T>({{x.data(), {n * d, d, 1}}, {shares.data(), {n, 1}}, {origins.data(), {d, 1}},
-                  {divisors.data(), {1}}, components.data(), variances.data(), means.data(), batch,
-                  n, d, k, tie_in_eps},
+  mlfast::pca<T>({{x.data(), {n * d, d, 1}},
+                  {shares.data(), {n, 1}},
+                  {origins.data(), {d, 1}},
+                  {divisors.data(), {1}},
+                  components.data(),
+                  variances.data(),
+                  means.data(),
+                  batch,
+                  n,
+                  d,
+                  k,
+                  tie_in_eps},
                  nullptr);
   write(components, variances, means);
 }
