@@ -13,6 +13,8 @@ from mlfast.kernels.cpu.view import Layout, View, ViewType, emit_prefetch, prefe
 # Rows that are far apart are more streams than the hardware's prefetcher can follow.
 _FAR_APART = 192  # elements
 _LOOK_AHEAD = 256  # bytes
+_ROWS_AHEAD = 2
+_ROW_START = 256  # elements, after which the hardware has caught on
 
 
 @primitive
@@ -129,3 +131,12 @@ def prefetch_share(matrix: View, share: int, shares: int) -> None:
         for row in range(share * len(matrix) // shares, (share + 1) * len(matrix) // shares):
             for start in range(0, matrix.shape[1], line):
                 prefetch(matrix[row, start:])
+
+
+@subroutine
+def gather_rows(source: View, rows: View, target: View) -> None:
+    """Copy these rows of `source`, which the hardware cannot foresee, to the top of `target`."""
+    for index in range(len(rows)):
+        ahead = rows[min(index + _ROWS_AHEAD, len(rows) - 1)]
+        prefetch_share(source[ahead : ahead + 1, :_ROW_START], 0, 1)
+        copy(source[rows[index] : rows[index] + 1], target[index:])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
-from mlfast.kernels.cpu.copy import copy
+from mlfast.kernels.cpu.copy import gather_rows
 from mlfast.kernels.cpu.functions import sigmoid
 from mlfast.kernels.cpu.matmul import (
     DOT_ROWS,
@@ -32,7 +32,8 @@ from mlfast.kernels.cpu.view import View, vectors
 
 _BLOCK_ROWS = 64  # with a block of units' weights, their inputs stay in L2
 _BLOCK_UNITS = 48  # whole vectors at any width, and whole tiles of both kinds
-_BLOCK_PANELS = 8  # the gradient of a block of units then stays in L1 until it is applied
+# A block of the gradient stays in L1 until it is applied.
+_UPDATED_UNITS, _UPDATED_PANELS = 48, 8
 
 
 class _Examples(NamedTuple):
@@ -96,7 +97,8 @@ def _update(
     layer: Layer, size: int, unit: int, first: int, end: int, rule: View, gradient: View
 ) -> None:
     """Update the weights of one block of units, from the panels `first` to `end` of the inputs."""
-    units, width = min(_BLOCK_UNITS, layer.units - unit), lanes(gradient, PANEL_REGISTERS)
+    units, width = min(len(gradient), layer.units - unit), lanes(gradient, PANEL_REGISTERS)
+    state = layer.state[:, unit : unit + units, first * width : end * width]
     for panel in range(first, end):
         multiply(
             layer.output_slopes[:, unit:].T,
@@ -104,7 +106,6 @@ def _update(
             panels(gradient)[: tileable(units), panel - first],
             False,
         )
-    state = layer.state[:, unit : unit + units, first * width : end * width]
     if len(rule) == 3:
         optimizers.sgd(state, gradient, rule)
     else:
@@ -117,8 +118,7 @@ def _step(team: Team, network: Network, batch: _Examples, rule: View, gradient: 
     blocks = _row_blocks(size, team)
     while claim(team, blocks):
         first, end = _rows_of(task_of(team), blocks, size)
-        for row in range(first, min(end, size)):
-            copy(batch.x[batch.rows[row] :][:1], network.values[row:])
+        gather_rows(batch.x, batch.rows[first:end], network.values[first:])
 
     for index in range(depth):
         layer = layer_of(network, index)
@@ -154,12 +154,12 @@ def _step(team: Team, network: Network, batch: _Examples, rule: View, gradient: 
             task = task_of(team)
             first, end = _rows_of(task // width, blocks, size)
             _backward(layer, first, end, task % width, network.is_sigmoid)
-        parts = ceil_div(layer.units, _BLOCK_UNITS)
-        strips = min(width, round_up(ceil_div(width, _BLOCK_PANELS), team.size))
+        parts = ceil_div(layer.units, len(gradient))
+        strips = min(width, round_up(ceil_div(width, panels(gradient).shape[1]), team.size))
         while claim(team, strips * parts):
             task = task_of(team)
             first, end = share_of(width, task // parts, strips)
-            _update(layer, size, task % parts * _BLOCK_UNITS, first, end, rule, gradient)
+            _update(layer, size, task % parts * len(gradient), first, end, rule, gradient)
 
 
 @jit
@@ -203,7 +203,7 @@ def take_steps(
     packed = [place for which in range(len(state)) for place in places(network, which)]
     torch._foreach_copy_(packed, tensors)
     data = _Examples(x, y, rows, x.new_empty(len(rows)), x.new_empty(len(rows), dtype=torch.uint8))
-    gradient = Scratch(x.dtype, (_BLOCK_UNITS, _BLOCK_PANELS * panel_width(x.dtype)), skew=0)
+    gradient = Scratch(x.dtype, (_UPDATED_UNITS, _UPDATED_PANELS * panel_width(x.dtype)), skew=0)
     members = team_size(4 * (most_rows + 8) * network.state.shape[1])
     launch_team(_take_steps, members, network, data, sizes, rules, gradient)
     torch._foreach_copy_(tensors, packed)

@@ -13,14 +13,15 @@ from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.matmul import pack_panels
 from mlfast.kernels.cpu.memory import ceil_div, padded
-from mlfast.kernels.cpu.simd import lowest_bit, to_bits
+from mlfast.kernels.cpu.simd import Vector, lowest_bit, to_bits
 from mlfast.kernels.cpu.threads import Scratch
-from mlfast.kernels.cpu.view import View, local, prefetch, vectors
+from mlfast.kernels.cpu.view import View, local, prefetch, strided, vectors
 
 GROUP = 64  # units: the bits of a word, and 8 accumulators with AVX2
 
 # 64 x 64 weights (16 KiB in float32) stay in L1 while this many chains use them.
 MOST_CHAINS = 64
+_FEW_CHAINS = 16  # fewer use too few of the weights to be worth fetching them all
 
 
 class Connections(NamedTuple):
@@ -94,26 +95,48 @@ def reset_fields(inputs: Connections, group: int, fields: View) -> None:
 
 
 @jit
+def rows_of(weight: View, group: int, first: int) -> View:
+    """One group's panel from row `first`, as vectors whose stride the compiler knows."""
+    rows = vectors(weight, GROUP)[group, first:, 0]
+    return strided(rows, rows.shape, (GROUP,))
+
+
+@jit
+def add_rows(total: Vector, rows: View, senders: int, values: View) -> Vector:
+    """Add `values[unit] * rows[unit]` for each unit whose bit is set in `senders`."""
+    values = strided(values, values.shape, (1,))
+    while senders != 0:
+        unit = lowest_bit(senders)
+        total += values[unit] * rows[unit]
+        senders &= senders - 1
+    return total
+
+
+@jit
+def _add_flips(total: Vector, rows: View, flipped: int, active: int, signs: View) -> Vector:
+    while flipped != 0:
+        unit = lowest_bit(flipped)
+        total += signs[active >> unit & 1] * rows[unit]
+        flipped &= flipped - 1
+    return total
+
+
+@jit
 def add_inputs(
     senders: State, is_binary: bool, inputs: Connections, group: int, fields: View
 ) -> None:
     """Add the unsent units' weights to one group's `fields`, or subtract them for units now off."""
     signs = local(senders.values, 2)
     signs[0], signs[1] = -1, 1
+    ahead = ceil_div(GROUP, max(len(fields), _FEW_CHAINS))
     for word in range(senders.active.shape[1]):
-        rows = vectors(inputs.weight, GROUP)[group, word * GROUP :, 0]
-        values = senders.values[:, word * GROUP :]
+        rows = rows_of(inputs.weight, group, word * GROUP)
         for chain in range(len(fields)):
-            active, unsent, total = (
-                senders.active[chain, word],
-                senders.unsent[chain, word],
-                fields[chain],
-            )
-            prefetch(rows[GROUP + chain :])  # the next word's weights, a row per chain
-            while unsent != 0:
-                unit = lowest_bit(unsent)
-                total += (signs[active >> unit & 1] if is_binary else values[chain, unit]) * rows[
-                    unit
-                ]
-                unsent &= unsent - 1
+            for row in range(ahead * chain, ahead * (chain + 1)):
+                prefetch(rows[GROUP + row :])  # the next word's weights, a share for each chain
+            unsent, total = senders.unsent[chain, word], fields[chain]
+            if is_binary:
+                total = _add_flips(total, rows, unsent, senders.active[chain, word], signs)
+            else:
+                total = add_rows(total, rows, unsent, senders.values[chain, word * GROUP :])
             fields[chain] = total

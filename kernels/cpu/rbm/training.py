@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import Constant, jit, subroutine
-from mlfast.kernels.cpu.copy import copy
+from mlfast.kernels.cpu.copy import gather_rows
 from mlfast.kernels.cpu.functions import sigmoid
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.rbm.fields import (
     GROUP,
     MOST_CHAINS,
+    State,
     connections,
     load_state,
     padded_bias,
@@ -77,8 +78,8 @@ def _store_means(fields: View, rows: Rows, first: int, size: int) -> None:
 def _load_data(
     batch: _Data, first: int, end: int, rows: Rows, offset: int, sampler: _Sampler
 ) -> None:
+    gather_rows(batch.visible, batch.rows[first:end], rows.visible[offset + first :])
     for row in range(first, end):
-        copy(batch.visible[batch.rows[row] :][:1], rows.visible[offset + row :])
         rows.rates[offset + row] = batch.weights[row] / len(batch.rows)
     load_state(
         rows.visible[offset + first : offset + end, : batch.visible.shape[1]],
@@ -132,7 +133,7 @@ def _train(
     sampler: _Sampler,
     model: Model,
     room: Rows,
-    update_scratch: tuple[View, View],
+    by_unit: State,
 ) -> None:
     join(team, member)
     start, (visible, hidden, chains, steps, persistent, keeps_bits) = 0, sampler
@@ -146,7 +147,7 @@ def _train(
         while claim(team, blocks):
             _sample_block(kind, task_of(team), blocks, batch, sampler, rows)
         while claim(team, len(model.to_visible.weight)):
-            update_group(task_of(team), model, rows, update_scratch[0], update_scratch[1])
+            update_group(task_of(team), model, rows, by_unit)
         start += size
 
 
@@ -195,7 +196,7 @@ def train(
         persistent,
         settings.units == "bernoulli" and settings.steps > 0,
     )
-    scratch = state_scratch(weight.dtype, GROUP, count), Scratch(weight.dtype, (GROUP, GROUP))
+    by_unit = state_scratch(weight.dtype, GROUP, count)
     launch_team(
         _train,
         members,
@@ -206,7 +207,7 @@ def train(
         sampler,
         model,
         room,
-        scratch,
+        by_unit,
     )
 
     if chains is not None:

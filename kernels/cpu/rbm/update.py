@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import copy
-from mlfast.kernels.cpu.rbm.fields import GROUP, Connections, State, add_inputs, load_state
+from mlfast.kernels.cpu.rbm.fields import GROUP, Connections, State, add_rows, load_state, rows_of
 from mlfast.kernels.cpu.simd import Vector, broadcast
-from mlfast.kernels.cpu.view import View, vectors
+from mlfast.kernels.cpu.view import View, prefetch, vectors
+
+_LOOK_AHEAD = 4  # units
 
 
 class Model(NamedTuple):
@@ -52,7 +54,7 @@ def _step_biases(task: int, model: Model, rows: Rows) -> None:
 
 
 @jit
-def update_group(task: int, model: Model, rows: Rows, state: State, slopes: View) -> None:
+def update_group(task: int, model: Model, rows: Rows, state: State) -> None:
     """Update the weights and biases of 64 visible units, and a share of the hidden biases."""
     _step_biases(task, model, rows)
     first, (lr, momentum, decay) = task * GROUP, tuple(model.rule[i] for i in range(3))
@@ -60,18 +62,19 @@ def update_group(task: int, model: Model, rows: Rows, state: State, slopes: View
     units = rows.visible[:, first : min(first + GROUP, n_visible)].T
     load_state(units, state, True)
 
-    gradient = vectors(slopes, GROUP)[: len(units), 0]
     for group in range(len(rows.means)):
-        weights = vectors(model.to_hidden.weight, GROUP)[group, first:, 0]
-        velocities = vectors(model.velocity.weight, GROUP)[group, first:, 0]
+        weights = rows_of(model.to_hidden.weight, group, first)
+        velocities = rows_of(model.velocity.weight, group, first)
         for unit in range(len(units)):
-            gradient[unit] = -decay * weights[unit]
+            prefetch(weights[unit + _LOOK_AHEAD :])
+            slope = broadcast(0, weights)
+            for word in range(state.active.shape[1]):
+                means, values = rows_of(rows.means, group, word * GROUP), state.values[unit]
+                slope = add_rows(slope, means, state.active[unit, word], values[word * GROUP :])
+            slope -= decay * weights[unit]
             if momentum != 0:
-                gradient[unit] += momentum * velocities[unit]
-        add_inputs(state, False, Connections(rows.means, rows.rates), group, gradient)
-        for unit in range(len(units)):
-            if momentum != 0:
-                velocities[unit] = gradient[unit]
-            weights[unit] += lr * gradient[unit]
+                slope = velocities[unit] = slope + momentum * velocities[unit]
+            weights[unit] += lr * slope
+            prefetch(rows_of(model.to_visible.weight, task, group * GROUP + unit))
         updated = model.to_hidden.weight[group, first : first + GROUP, : n_hidden - group * GROUP]
         copy(updated.T, model.to_visible.weight[task, group * GROUP :])
