@@ -11,7 +11,7 @@ from torchvision.datasets import MNIST
 
 from mlfast.models import RBM
 
-EPOCHS, BINARISATIONS = 12, 5  # an epoch sees each image in this many versions
+EPOCHS = 120
 
 
 def grey_images(train):
@@ -21,7 +21,7 @@ def grey_images(train):
 def main():
     torch.manual_seed(0)
     grey, test = grey_images(train=True), grey_images(train=False).bernoulli()
-    train = torch.cat([grey.bernoulli() for _ in range(BINARISATIONS)])
+    train = grey.bernoulli()
     rbm = RBM(784, 500)
     rbm.visible_bias.data = grey.mean(0).logit(1e-3)
 
@@ -32,8 +32,9 @@ def main():
         batch_size=100,
         lr=lambda epoch: 0.1 * (1 - (epoch + 0.9) / EPOCHS),
         method="pcd",
-        steps=5,
+        steps=10,
         weight_decay=2e-5,
+        callbacks=[lambda _: train.bernoulli_(grey)],  # `fit` reads this very tensor
     )
     trained = time.perf_counter()
     log_partition = rbm.log_partition(grey)

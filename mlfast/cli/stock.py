@@ -23,6 +23,15 @@ def gibbs(v: Tensor, w: Tensor, b: Tensor, c: Tensor, steps: int) -> Tensor:
     return v
 
 
+def update_rbm(v: Tensor, fantasy: Tensor, w: Tensor, b: Tensor, c: Tensor, lr: float) -> None:
+    """Take one step towards the data `v`, and away from as many samples."""
+    rate = lr / len(v)
+    h, fantasy_h = torch.addmm(c, v, w).sigmoid_(), torch.addmm(c, fantasy, w).sigmoid_()
+    w.addmm_(v.T, h, alpha=rate).addmm_(fantasy.T, fantasy_h, alpha=-rate)
+    b.add_((v - fantasy).sum(0), alpha=rate)
+    c.add_((h - fantasy_h).sum(0), alpha=rate)
+
+
 def train_rbm(
     data: Tensor,
     w: Tensor,
@@ -37,17 +46,13 @@ def train_rbm(
     for _ in range(epochs):
         for rows in torch.randperm(len(data)).split(batch_size):
             v = data[rows]
-            fantasy, rate = gibbs(v, w, b, c, steps), lr / len(rows)
-            h, fantasy_h = torch.addmm(c, v, w).sigmoid_(), torch.addmm(c, fantasy, w).sigmoid_()
-            w.addmm_(v.T, h, alpha=rate).addmm_(fantasy.T, fantasy_h, alpha=-rate)
-            b.add_((v - fantasy).sum(0), alpha=rate)
-            c.add_((h - fantasy_h).sum(0), alpha=rate)
+            update_rbm(v, gibbs(v, w, b, c, steps), w, b, c, lr)
 
 
 def cnn(
     input_shape: tuple[int, ...], channels: tuple[int, int], hidden: int, classes: int
 ) -> nn.Module:
-    """The same network as `mlfast.models.CNN`, in the faster memory format."""
+    """The same layers as `mlfast.models.CNN`, in the faster memory format."""
     depth, height, width = input_shape
     model = nn.Sequential()
     for pair in ((depth, channels[0]), channels):

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import llvmlite
 import numba
-import platformdirs
 
 from mlfast.kernels.cpu.target import CPU_FEATURES, CPU_NAME, VECTOR_BITS
 
@@ -23,8 +22,8 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 
 def cache_folder() -> Path:
     """Where compiled kernels are kept."""
-    root = os.environ.get("NUMBA_CACHE_DIR")
-    return Path(root, "mlfast") if root else platformdirs.user_cache_path("mlfast")
+    root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
+    return Path(root or os.path.expanduser("~/.cache"), "mlfast")  # noqa: PTH111  # Path's raises
 
 
 @functools.cache

@@ -1,0 +1,130 @@
+import copy
+import functools
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn.neural_network import MLPClassifier
+from torch import nn
+from torch.utils.data import DataLoader
+from torchvision.datasets import MNIST
+from torchvision.transforms import ToTensor
+
+from benchmarks.race import OURS, race, same_values
+from mlfast import Trainer
+from mlfast.cli import stock
+from mlfast.models import CNN, MLP, LogisticRegression
+
+
+def loss_of(model, x, y):
+    return F.cross_entropy(model(x), y)
+
+
+def with_trainer(start, data, epochs, batch_size=100):
+    trainer = Trainer(copy.deepcopy(start), epochs=epochs, batch_size=batch_size, progress=False)
+    return trainer.fit(data)["loss"][-1]
+
+
+def plain_loop(start, batches, epochs, loss=loss_of, fused=True):
+    model = copy.deepcopy(start)
+    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+    for _ in range(epochs):
+        losses = []
+        for x, y in batches():
+            optimizer.zero_grad()
+            (value := loss(model, x, y)).backward()
+            optimizer.step()
+            losses.append(value.detach())
+    return torch.stack(losses).mean()
+
+
+def tuned_loops(start, x, y, epochs, batch_size=100):
+    def batches():
+        for rows in torch.randperm(len(x)).split(batch_size):
+            yield x.index_select(0, rows), y.index_select(0, rows)
+
+    return {
+        "torch": lambda: plain_loop(start, batches, epochs),
+        "compiled": functools.partial(plain_loop, start, batches, epochs, torch.compile(loss_of)),
+    }
+
+
+def stock_layers(model):
+    """The same weights in torch's own modules."""
+    if isinstance(model, MLP):
+        return model.layers
+    (linear := nn.Linear(model.in_features, model.out_features)).load_state_dict(model.state_dict())
+    return linear
+
+
+@pytest.fixture
+def digits(mnist):
+    return mnist[0].flatten(1) / 255, mnist[1]
+
+
+@pytest.mark.filterwarnings("ignore:Stochastic Optimizer")
+@pytest.mark.parametrize(
+    ("work", "hidden", "target"), [("logistic regression", (), 8), ("MLP 784-128-10", (128,), 3)]
+)
+def test_trainer_on_digits(benchmark, digits, work, hidden, target):
+    model, epochs = MLP(784, hidden, 10) if hidden else LogisticRegression(784, 10), 5
+    theirs = MLPClassifier(hidden, alpha=0, batch_size=100, max_iter=epochs)
+    contenders = {
+        OURS: lambda: with_trainer(model, digits, epochs),
+        **tuned_loops(stock_layers(model), *digits, epochs),
+        "scikit-learn": lambda: theirs.fit(*map(torch.Tensor.numpy, digits)).loss_,
+    }
+    work = f"{work}, MNIST, {epochs} epochs"
+    race(benchmark, "training", work, contenders, same_values(0.3), target=target, rounds=3)
+
+
+def test_trainer_with_convolutions(benchmark, digits):
+    x, y = digits[0][:10_000].view(-1, 1, 28, 28), digits[1][:10_000]
+    architecture = (1, 28, 28), (32, 64), 128, 10
+    model = CNN(*architecture)
+    contenders = {
+        OURS: lambda: with_trainer(model, (x, y), 1),
+        **tuned_loops(stock.cnn(*architecture), x, y, 1),
+    }
+    work = "CNN 32-64-128, MNIST, 10,000 rows"
+    race(benchmark, "training", work, contenders, same_values(0.3), target=2.5, rounds=3)
+
+
+def test_trainer_without_a_kernel(benchmark, digits):
+    model = nn.Sequential(nn.Linear(784, 128), nn.LayerNorm(128), nn.GELU(), nn.Linear(128, 10))
+    contenders = {OURS: lambda: with_trainer(model, digits, 2), **tuned_loops(model, *digits, 2)}
+    work = "MLP with LayerNorm and GELU, MNIST, 2 epochs"
+    race(benchmark, "training", work, contenders, same_values(0.1), target=0.97)
+
+
+@pytest.mark.parametrize(
+    ("rows", "widths", "batch_size"),
+    [
+        (5_000, (20, 32, 32, 3), 1),
+        (100_000, (54, 256, 128, 7), 256),
+        (10_240, (3072, 1024, 512, 100), 128),
+        (102_400, (300, 20), 2048),
+    ],
+)
+def test_trainer_on_dense_tables(benchmark, rows, widths, batch_size):
+    x, model = torch.randn(rows, widths[0]), MLP(widths[0], widths[1:-1], widths[-1])
+    y = x[:, : widths[-1]].argmax(1)
+    contenders = {
+        OURS: lambda: with_trainer(model, (x, y), 1, batch_size),
+        **tuned_loops(model.layers, x, y, 1, batch_size),
+    }
+    work = f"MLP {'-'.join(map(str, widths))}, {rows:,} random rows, batch {batch_size:,}"
+    race(benchmark, "training", work, contenders, same_values(0.2), rounds=3)
+
+
+def test_trainer_against_the_textbook(benchmark, mnist):
+    loader = DataLoader(MNIST(os.environ["MLFAST_DATA"], transform=ToTensor()), 100, shuffle=True)
+    model = MLP(784, 128, 10)
+    theirs = nn.Sequential(nn.Flatten(), model.layers)
+    contenders = {
+        OURS: lambda: with_trainer(model, loader, 1),
+        "the textbook loop": lambda: plain_loop(theirs, lambda: loader, 1, fused=None),
+    }
+    work = "MLP 784-128-10 from a DataLoader with ToTensor, 1 epoch"
+    race(benchmark, "training", work, contenders, same_values(0.1), rounds=3)
