@@ -39,3 +39,9 @@ def test_save_and_load(tmp_path):
 def test_bad_ids(ids, message):
     with pytest.raises(ValueError, match=message):
         TextClassifier(20, 2, pad_id=0)(torch.tensor(ids))
+
+
+def test_compiles_whole_and_freezes():
+    model, ids = TextClassifier(20, 2, pad_id=0).eval(), torch.randint(20, (4, 9))
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    torch.testing.assert_close([compiled(ids), mlfast.freeze(model)(ids)], [model(ids)] * 2)

@@ -199,3 +199,9 @@ def test_dataset_refuses_labels_that_do_not_fit():
         TextDataset(["a", "b"], [1], tokenizer=tokenizer)
     with pytest.raises(ValueError, match="row 1"):
         TextDataset(["a", "b"], [1, np.nan], tokenizer=tokenizer)
+
+
+def test_a_dataset_is_saved(tmp_path):
+    data = TextDataset(["a b", "b"], [0, 1], tokenizer=WordTokenizer().fit(["a b"]))
+    mlfast.save(data, tmp_path / "data")
+    assert [part.tolist() for part in mlfast.load(tmp_path / "data")[1]] == [[3], 1]
