@@ -17,7 +17,7 @@ from mlfast.ops.registry import kernel_op
 Steps: TypeAlias = Callable[[Tensor, list[int]], tuple[Tensor, Tensor]]
 
 _UNSUPPORTED = ("amsgrad", "maximize", "nesterov", "dampening", "differentiable", "capturable")
-_MOST_ROWS = 2048
+_MOST_PRODUCTS = 10**8  # rows times weights: above it, a step is all matrix products in torch too
 
 
 def _mlp_steps_cpu(
@@ -151,9 +151,8 @@ def fused_steps(
     obstacle = obstacle or _obstacle(optimizer, parameters)
     if len({tensor.dtype for tensor in (x, *parameters)}) > 1:
         obstacle = "the layers' dtypes differ"
-    if not runs_kernel(
-        "MLP step", x, *parameters, wins=batch_size <= _MOST_ROWS, obstacle=obstacle
-    ):
+    wins = batch_size * sum(map(Tensor.numel, parameters)) <= _MOST_PRODUCTS
+    if not runs_kernel("MLP step", x, *parameters, wins=wins, obstacle=obstacle):
         return None
     return functools.partial(
         _take_steps, optimizer, parameters, is_sigmoid, x.reshape(len(x), -1), y.reshape(-1)

@@ -32,8 +32,9 @@ from mlfast.kernels.cpu.view import View, vectors
 
 _BLOCK_ROWS = 64  # with a block of units' weights, their inputs stay in L2
 _BLOCK_UNITS = 48  # whole vectors at any width, and whole tiles of both kinds
-# A block of the gradient stays in L1 until it is applied.
-_UPDATED_UNITS, _UPDATED_PANELS = 48, 8
+_BLOCK_DEPTH = 128  # each row of a wide matrix is on a page of its own, and the TLB is small
+# A block of the gradient stays in L1 until it is applied. Long rows stream best from memory.
+_UPDATED_UNITS, _UPDATED_PANELS = 12, 64
 
 
 class _Examples(NamedTuple):
@@ -78,34 +79,39 @@ def _forward(
 
 
 @subroutine
-def _backward(layer: Layer, first: int, end: int, panel: int, is_sigmoid: int) -> None:
-    """Carry the slopes back to one panel of the layer's inputs, and through their activation."""
-    slopes, values = (
-        panels(layer.input_slopes)[first:end, panel],
-        panels(layer.inputs)[first:end, panel],
-    )
-    multiply(
-        layer.output_slopes[first:], panels(layer.state)[0, : layer.units, panel], slopes, False
-    )
+def _multiply_strip(left: View, right: View, out: View) -> None:
+    """`out = left @ right`, where the last two are (rows, panels)."""
+    for k in range(0, len(right), _BLOCK_DEPTH):
+        for panel in range(right.shape[1]):
+            multiply(left[:, k:], right[k : k + _BLOCK_DEPTH, panel], out[:, panel], k > 0)
+
+
+@jit
+def _backward(layer: Layer, rows: tuple[int, int], strip: tuple[int, int], is_sigmoid: int) -> None:
+    """Carry the slopes back to a block of the layer's inputs, and through their activation."""
+    (first, end), (left, right) = rows, strip
+    slopes = panels(layer.input_slopes)[first:end, left:right]
+    values = panels(layer.inputs)[first:end, left:right]
+    weights = panels(layer.state)[0, : layer.units, left:right]
+    _multiply_strip(layer.output_slopes[first:], weights, slopes)
     for row in range(len(slopes)):
-        value, slope = values[row], slopes[row]
-        slopes[row] = slope * (value * (1 - value)) if is_sigmoid else where(value <= 0, 0, slope)
+        for panel in range(right - left):
+            value, slope = values[row, panel], slopes[row, panel]
+            slopes[row, panel] = (
+                slope * (value * (1 - value)) if is_sigmoid else where(value <= 0, 0, slope)
+            )
 
 
 @jit
 def _update(
-    layer: Layer, size: int, unit: int, first: int, end: int, rule: View, gradient: View
+    layer: Layer, size: int, unit: int, strip: tuple[int, int], rule: View, gradient: View
 ) -> None:
-    """Update the weights of one block of units, from the panels `first` to `end` of the inputs."""
-    units, width = min(len(gradient), layer.units - unit), lanes(gradient, PANEL_REGISTERS)
-    state = layer.state[:, unit : unit + units, first * width : end * width]
-    for panel in range(first, end):
-        multiply(
-            layer.output_slopes[:, unit:].T,
-            panels(layer.inputs)[:size, panel],
-            panels(gradient)[: tileable(units), panel - first],
-            False,
-        )
+    """Update the weights of one block of units, from a strip of the inputs' panels."""
+    (left, right), width = strip, lanes(gradient, PANEL_REGISTERS)
+    units = min(len(gradient), layer.units - unit)
+    inputs = panels(layer.inputs)[:size, left:right]
+    _multiply_strip(layer.output_slopes[:, unit:].T, inputs, panels(gradient)[: tileable(units)])
+    state = layer.state[:, unit : unit + units, left * width : right * width]
     if len(rule) == 3:
         optimizers.sgd(state, gradient, rule)
     else:
@@ -150,16 +156,19 @@ def _step(team: Team, network: Network, batch: _Examples, rule: View, gradient: 
     for index in range(depth - 1, -1, -1):
         layer = layer_of(network, index)
         width = panels(layer.inputs).shape[1]
-        while index > 0 and claim(team, blocks * width):
-            task = task_of(team)
-            first, end = _rows_of(task // width, blocks, size)
-            _backward(layer, first, end, task % width, network.is_sigmoid)
-        parts = ceil_div(layer.units, len(gradient))
         strips = min(width, round_up(ceil_div(width, panels(gradient).shape[1]), team.size))
+        while index > 0 and claim(team, blocks * strips):
+            task = task_of(team)
+            rows, strip = (
+                _rows_of(task // strips, blocks, size),
+                share_of(width, task % strips, strips),
+            )
+            _backward(layer, rows, strip, network.is_sigmoid)
+        parts = ceil_div(layer.units, len(gradient))
         while claim(team, strips * parts):
             task = task_of(team)
-            first, end = share_of(width, task // parts, strips)
-            _update(layer, size, task % parts * len(gradient), first, end, rule, gradient)
+            strip = share_of(width, task // parts, strips)
+            _update(layer, size, task % parts * len(gradient), strip, rule, gradient)
 
 
 @jit

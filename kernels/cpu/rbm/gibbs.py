@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import Constant, jit, specialized, subroutine
+from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.memory import ceil_div
 from mlfast.kernels.cpu.random import draw_noise
@@ -30,13 +31,13 @@ from mlfast.kernels.cpu.rbm.fields import (
     state_scratch,
 )
 from mlfast.kernels.cpu.replay import replayed
-from mlfast.kernels.cpu.simd import Vector, broadcast, from_bits, to_bits, where
+from mlfast.kernels.cpu.simd import Vector, broadcast, from_bits, halves, to_bits, where
 from mlfast.kernels.cpu.threads import BETWEEN_SIGNALS, Scratch, launch
 from mlfast.kernels.cpu.view import View, vectors
 from mlfast.kernels.gibbs_noise import DRAW
 
 REFRESH_STEPS = 16  # a field then has about twice the rounding error of a fresh sum
-_DRAWS = GROUP // DRAW
+_DRAWS, _HALF_DRAW = GROUP // DRAW, DRAW // 2
 # Positions in `_STEPS`.
 _AS_BITS = 0
 _AS_VALUES = {"bernoulli": 1, "gaussian": 2, "potts": 3}
@@ -106,7 +107,11 @@ def update_fields(
 def _sample_bits(
     senders: State, is_binary: bool, layer: Layer, chains: Chains, block: Block, half_step: int
 ) -> None:
-    seed, state, fields = (chains.seed[0], chains.seed[1]), layer.state, vectors(layer.fields, DRAW)
+    seed, state, fields = (
+        (chains.seed[0], chains.seed[1]),
+        layer.state,
+        vectors(layer.fields, _HALF_DRAW),
+    )
     sends_all = _sums_afresh(half_step + 1)
     for group in range(len(fields)):
         update_fields(senders, is_binary, layer, group, block.size, half_step)
@@ -114,9 +119,10 @@ def _sample_bits(
             active, beta = 0, _beta(chains, block.first + chain)
             for draw in range(_DRAWS):
                 noise = draw_noise(seed, block.first + chain, half_step, _DRAWS * group + draw)
-                active |= to_bits(units.is_on(beta * fields[group, chain, draw], noise)) << (
-                    DRAW * draw
-                )
+                for half in unrolled(2):  # a whole draw would not fit in AVX2's registers
+                    field = beta * fields[group, chain, 2 * draw + half]
+                    is_on = units.is_on(field, halves(noise)[half])
+                    active |= to_bits(is_on) << (DRAW * draw + _HALF_DRAW * half)
             state.unsent[chain, group] = (
                 active if sends_all else active ^ state.active[chain, group]
             )
