@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mlfast.ops.backends import runs_kernel
+from mlfast.ops.backends import on_gpu, runs_kernel
 from mlfast.ops.checks import check_count, check_real, check_tensors, check_values
 from mlfast.ops.precision import full_precision, result_dtype, working_dtype
 from mlfast.ops.registry import kernel_op, needs_gradient, public_op
@@ -71,6 +71,13 @@ def _moments_cpu(x: Tensor, shares: Tensor | None, correction: int) -> tuple[Ten
     return moments(x, shares, data.origin(), data.divisors())
 
 
+def _moments_gpu(x: Tensor, shares: Tensor | None, correction: int) -> tuple[Tensor, Tensor]:
+    from mlfast.kernels.gpu.covariance import moments
+
+    data = Observations(x, shares, correction)
+    return moments(x, shares, data.origin(), data.divisors())
+
+
 def _moments_fake(x: Tensor, shares: Tensor | None, correction: int) -> tuple[Tensor, Tensor]:
     (batch, _, d), dtype = x.shape, torch.float64 if x.dtype == torch.uint8 else x.dtype
     return x.new_empty(batch, d, dtype=dtype), x.new_empty(batch, d, d, dtype=dtype)
@@ -95,6 +102,7 @@ _moments = kernel_op(
     "_moments",
     "(Tensor x, Tensor? shares, int correction) -> (Tensor, Tensor)",
     cpu=_moments_cpu,
+    gpu=_moments_gpu,
     fake=_moments_fake,
     setup_context=_setup_context,
     backward=_backward,
@@ -130,6 +138,8 @@ def check_observations(x: Tensor, weights: Tensor | None, correction: int) -> Ob
 
 
 def _kernel_wins(x: Tensor) -> bool:
+    if on_gpu(x):  # one pass over the data, against the reference's four
+        return True
     n, d = x.shape[-2:]
     return x.numel() * (d + 64) >= 1 << 23 and 8 * n >= d
 
@@ -139,9 +149,15 @@ def moments(data: Observations) -> tuple[Tensor, Tensor]:
     x, shares, correction = data
     *batch, n, d = x.shape
     obstacle = "the weights need a gradient" if needs_gradient(shares) else None
-    dtypes = (torch.float32, torch.float64, torch.uint8)
     if not runs_kernel(
-        "covariance", x, shares, wins=_kernel_wins(x), obstacle=obstacle, dtypes=dtypes
+        "covariance",
+        x,
+        shares,
+        wins=_kernel_wins(x),
+        obstacle=obstacle,
+        dtypes=(torch.float32, torch.float64, torch.uint8),
+        gpu="triton",
+        gpu_dtypes=(torch.float32,),
     ):
         return _reference(data._replace(x=x.double()) if x.dtype == torch.uint8 else data)
     offset, matrix = _moments(

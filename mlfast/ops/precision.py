@@ -1,4 +1,4 @@
-"""The precision that statistics and samplers are computed in."""
+"""The precision that ops compute in."""
 
 import contextlib
 from contextlib import AbstractContextManager
@@ -25,6 +25,13 @@ def is_autocast(tensor: Tensor) -> bool:
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a product that follows autocast takes this tensor."""
+    if is_autocast(tensor) and tensor.dtype != torch.float64:
+        return torch.get_autocast_dtype(tensor.device.type)
+    return tensor.dtype
+
+
 def autocast_obstacle(tensor: Tensor) -> str | None:
     """For `runs_kernel`, in ops that follow autocast as torch's do."""
     is_lowered = is_autocast(tensor) and tensor.dtype != torch.float64
@@ -36,3 +43,12 @@ def full_precision(tensor: Tensor) -> AbstractContextManager[Any]:
     if is_autocast(tensor):
         return torch.autocast(tensor.device.type, enabled=False)
     return contextlib.nullcontext()
+
+
+def allows_tf32() -> bool:
+    """Whether torch's flags let a float32 convolution on a GPU round its operands to TF32."""
+    return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
+# torch.compile cannot trace the flag. It only chooses a path by it: each path reads it as it runs.
+allows_tf32._dynamo_marked_constant = True  # type: ignore[attr-defined]

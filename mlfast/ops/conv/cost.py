@@ -1,4 +1,4 @@
-"""Predicts whether the kernels or torch will be faster on a shape.
+"""Predicts whether the CPU kernels or torch will be faster on a shape.
 
 Costs count multiply-adds at the machine's peak rate. They were fitted to timings of 260 random
 shapes on two AVX2 cores, and are the same for a layer's forward pass and, tripled, for training.

@@ -1,21 +1,28 @@
 """A checked convolution's reference, and the choice between that and the kernels."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlfast.ops.backends import is_transformed, runs_kernel
+from mlfast.ops.backends import is_transformed, on_gpu, runs_kernel
 from mlfast.ops.conv.arguments import Options
 from mlfast.ops.conv.cost import kernel_wins, suits_winograd
+from mlfast.ops.conv.cudnn import Tensors, triton_wins
 from mlfast.ops.conv.fused import fused_convolution
-from mlfast.ops.precision import autocast_obstacle
+from mlfast.ops.precision import autocast_dtype, autocast_obstacle, is_autocast
 from mlfast.ops.registry import needs_gradient
+
+_MOST_PIXELS = 1 << 30  # the Triton kernels number them in 32 bits; offsets have 64
+
+
+def _geometry_obstacle(options: Options) -> str | None:
+    is_plain = options.groups == 1 and options.dilation == (1, 1)
+    return None if is_plain else "it has groups or dilation"
 
 
 def obstacle(input: Tensor, options: Options) -> str | None:
-    """Why our kernels cannot serve this call, if they cannot."""
-    if options.groups != 1 or options.dilation != (1, 1):
-        return "it has groups or dilation"
-    return autocast_obstacle(input)
+    """Why the CPU kernels cannot serve this call, if they cannot."""
+    return _geometry_obstacle(options) or autocast_obstacle(input)
 
 
 def pool(activation: Tensor, options: Options) -> Tensor:
@@ -53,6 +60,57 @@ def reference(
     return activate(sums, residual, options)
 
 
+def _with_kernels(
+    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, options: Options
+) -> Tensor:
+    is_batched, activation = input.ndim == 4, fused_activation(options)
+    out, _ = fused_convolution(
+        input if is_batched else input[None],
+        weight,
+        bias,
+        residual if is_batched or residual is None else residual[None],
+        options.stride,
+        options.padding,
+        activation,
+        suits_winograd(weight, options),
+        options.relu and needs_gradient(input, weight, bias, residual),
+    )
+    out = pool(out, options) if activation == "relu" else out
+    return out if is_batched else out[0]
+
+
+def _with_triton(
+    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, options: Options
+) -> Tensor:
+    if is_autocast(input):
+        dtype = autocast_dtype(input)
+        input, weight = input.to(dtype), weight.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
+    return _with_kernels(input, weight, bias, residual, options)
+
+
+def _triton_obstacle(input: Tensor, residual: Tensor | None, options: Options) -> str | None:
+    if residual is not None and residual.dtype != autocast_dtype(input):
+        return "the residual's dtype is not the convolution's"
+    images = input.shape[0] if input.ndim == 4 else 1
+    for rows, columns in (input.shape[-2:], options.size):
+        if images * rows * columns > _MOST_PIXELS:
+            return "it has too many pixels"
+    return _geometry_obstacle(options)
+
+
+def _convolve_on_gpu(op: str, tensors: Tensors, options: Options) -> Tensor:
+    uses_triton = runs_kernel(
+        op,
+        *tensors,
+        wins=lambda: triton_wins(_with_triton, reference, tensors, options),
+        obstacle=_triton_obstacle(tensors[0], tensors[3], options),
+        gpu="triton",
+        gpu_dtypes=(torch.float32, torch.float16, torch.bfloat16),
+    )
+    return (_with_triton if uses_triton else reference)(*tensors, options)
+
+
 def convolve(
     op: str,
     input: Tensor,
@@ -65,22 +123,8 @@ def convolve(
     if options.extra_padding != (0, 0):
         input = F.pad(input, (0, options.extra_padding[1], 0, options.extra_padding[0]))
     tensors = input, weight, bias, residual
-    is_training = needs_gradient(*tensors)
-    wins = kernel_wins(input, weight, options, is_training=is_training)
-    if not runs_kernel(op, *tensors, wins=wins, obstacle=obstacle(input, options)):
-        return reference(*tensors, options)
-
-    is_batched, activation = input.ndim == 4, fused_activation(options)
-    out, _ = fused_convolution(
-        input if is_batched else input[None],
-        weight,
-        bias,
-        residual if is_batched or residual is None else residual[None],
-        options.stride,
-        options.padding,
-        activation,
-        suits_winograd(weight, options),
-        is_training and options.relu,
-    )
-    out = pool(out, options) if activation == "relu" else out
-    return out if is_batched else out[0]
+    if on_gpu(input):
+        return _convolve_on_gpu(op, tensors, options)
+    wins = kernel_wins(input, weight, options, is_training=needs_gradient(*tensors))
+    uses_kernels = runs_kernel(op, *tensors, wins=wins, obstacle=obstacle(input, options))
+    return (_with_kernels if uses_kernels else reference)(*tensors, options)

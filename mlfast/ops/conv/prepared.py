@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlfast.ops.backends import runs_kernel
+from mlfast.ops.backends import on_gpu, runs_kernel
 from mlfast.ops.conv import paths
 from mlfast.ops.conv.arguments import Options
 from mlfast.ops.conv.cost import kernel_wins, suits_winograd
@@ -25,7 +25,8 @@ class PreparedWeight:
     def convolve(self, input: Tensor, residual: Tensor | None, options: Options) -> Tensor:
         """Like `paths.convolve`, and channels-last."""
         weight, bias = self.weight, self.bias
-        if input.ndim != 4 or options.extra_padding != (0, 0) or needs_gradient(input, residual):
+        is_plain = input.ndim == 4 and options.extra_padding == (0, 0)
+        if not is_plain or on_gpu(input) or needs_gradient(input, residual):
             return paths.convolve("conv2d", input, weight, bias, residual, options)
         wins = kernel_wins(input, weight, options, is_prepared=True)
         if runs_kernel(

@@ -8,12 +8,14 @@ from torch import Tensor
 from mlfast.kernels.gibbs_noise import COUNTERS_PER_DRAW, DRAW, NOISE_BITS
 from mlfast.kernels.philox import WORD, philox
 from mlfast.kernels.sizes import ceil_div
-from mlfast.ops.backends import runs_kernel
+from mlfast.ops.backends import on_gpu, runs_kernel
 from mlfast.ops.checks import check_count, check_real, check_tensors, check_values
 from mlfast.ops.precision import full_precision
 from mlfast.ops.rbm.arguments import check_arguments
 from mlfast.ops.rbm.units import BERNOULLI, Units, check_units
 from mlfast.ops.registry import kernel_op, public_op
+
+_MOST_STATES_ON_GPU = 1024  # there, each Potts unit compares all the keys of its group
 
 
 def draw_seed(like: Tensor, generator: torch.Generator | None) -> Tensor:
@@ -71,6 +73,12 @@ def _gibbs_cpu(*arguments: Any) -> tuple[Tensor, Tensor]:
     return gibbs(*tensors, settings=Settings(steps, kind, n_states))  # type: ignore[misc]
 
 
+def _gibbs_gpu(*arguments: Any) -> tuple[Tensor, Tensor]:
+    from mlfast.kernels.gpu.rbm.gibbs import gibbs
+
+    return gibbs(*arguments)
+
+
 def _gibbs_fake(visible: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return visible.new_empty(visible.shape), visible.new_empty(visible.shape[0], weight.shape[1])
 
@@ -80,6 +88,7 @@ _gibbs = kernel_op(
     "(Tensor visible, Tensor weight, Tensor visible_bias, Tensor hidden_bias, Tensor? clamp, "
     "Tensor? beta, Tensor seed, SymInt steps, str units, SymInt n_states) -> (Tensor, Tensor)",
     cpu=_gibbs_cpu,
+    gpu=_gibbs_gpu,
     fake=_gibbs_fake,
 )
 
@@ -183,7 +192,11 @@ def gibbs(
     is_defined = w.sum().isfinite() & ~(b.amax().isnan() | c.amax().isnan())
     check_values(is_defined, "weight must be finite, and the biases must not be NaN")
 
-    sampler = _gibbs if runs_kernel("gibbs", rows, w, b, c) else _reference
+    wins = not on_gpu(w) or kind.n_states <= _MOST_STATES_ON_GPU
+    uses_kernel = runs_kernel(
+        "gibbs", rows, w, b, c, wins=wins, gpu="triton", gpu_dtypes=(torch.float32,)
+    )
+    sampler = _gibbs if uses_kernel else _reference
     v, h = sampler(rows, w, b, c, mask, betas, draw_seed(w, generator), steps, *kind)
     return v.view(visible.shape).to(weight.dtype), h.view(*visible.shape[:-1], w.shape[1]).to(
         weight.dtype

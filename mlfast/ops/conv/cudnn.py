@@ -1,0 +1,101 @@
+"""Chooses between the Triton kernels and cuDNN: by a fixed rule, or by timing both."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from mlfast.ops.checks import is_readable
+from mlfast.ops.conv.arguments import Options
+from mlfast.ops.precision import allows_tf32, autocast_dtype
+
+Tensors: TypeAlias = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+Convolution: TypeAlias = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Options], Tensor]
+
+_THIN = 8  # channels that cuDNN pads, and that we read one by one
+_VECTORISED = 16, 32, 48, 64  # channels that we read 16 bytes at a time, and that fit one tile
+_TRIALS = 5
+_HEAD_START = 5_000_000  # GPU cycles, in which the host queues all launches of a trial
+
+_was_faster: dict[Hashable, bool] = {}
+
+
+def rule_prefers_triton(input: Tensor, weight: Tensor, options: Options) -> bool:
+    """Whether the layer is narrow and pooled, so that memory traffic outweighs its products."""
+    if options.pool is None or options.pool_size != (2, 2) or options.stride != (1, 1):
+        return False
+    filters, channels = weight.shape[:2]
+    has_tensor_cores = autocast_dtype(input) != torch.float32 or allows_tf32()
+    return (filters <= _THIN or filters in _VECTORISED) and (
+        channels <= _THIN or (has_tensor_cores and channels in _VECTORISED)
+    )
+
+
+def device_time(work: Callable[[], object], device: torch.device) -> float:
+    """The milliseconds that the GPU spends on `work`. As in cuDNN's search, the host's are not."""
+    work()  # compiles, or lets cuDNN search
+    trials = []
+    with torch.cuda.device(device):
+        for _ in range(_TRIALS):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.cuda._sleep(_HEAD_START)
+            start.record()
+            work()
+            end.record()
+            end.synchronize()
+            trials.append(start.elapsed_time(end))
+    return min(trials)
+
+
+def _trial(convolve: Convolution, tensors: Tensors, options: Options) -> None:
+    """The forward pass and whichever gradients the call needs, apart from the caller's graph."""
+    copies = [t if t is None else t.detach().requires_grad_(t.requires_grad) for t in tensors]
+    out = convolve(*copies, options)  # type: ignore[call-arg, arg-type]
+    if out.requires_grad:
+        leaves = [copy for copy in copies if copy is not None and copy.requires_grad]
+        torch.autograd.grad(out, leaves, out.detach())
+
+
+def _is_faster(ours: Convolution, theirs: Convolution, tensors: Tensors, options: Options) -> bool:
+    # Checkpointing counts what a forward pass saves and runs, so it must not see the trials.
+    own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    with own_hooks, _disable_current_modes():
+        our_time, their_time = (
+            device_time(functools.partial(_trial, convolve, tensors, options), tensors[0].device)
+            for convolve in (ours, theirs)
+        )
+    return our_time < their_time
+
+
+def _case(tensors: Tensors, options: Options) -> Hashable:
+    is_recorded = torch.is_grad_enabled()
+    forms = tuple(
+        None if t is None else (t.shape, t.stride(), is_recorded and t.requires_grad)
+        for t in tensors
+    )
+    return forms, options, tensors[0].device, autocast_dtype(tensors[0]), allows_tf32()
+
+
+def _may_time() -> bool:
+    """Not where results must repeat: a race can end either way, and the two round differently."""
+    cudnn = torch.backends.cudnn
+    return cudnn.benchmark and not (
+        cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    )
+
+
+def triton_wins(ours: Convolution, theirs: Convolution, tensors: Tensors, options: Options) -> bool:
+    """Whether to take `ours`, which must be able to serve the call."""
+    input, weight = tensors[:2]
+    is_traced = torch.compiler.is_compiling() or type(input) is not Tensor
+    if is_traced or not _may_time():
+        return rule_prefers_triton(input, weight, options)
+    case = _case(tensors, options)
+    if case not in _was_faster:
+        if not is_readable(input):  # a graph is being captured
+            return rule_prefers_triton(input, weight, options)
+        _was_faster[case] = _is_faster(ours, theirs, tensors, options)
+    return _was_faster[case]

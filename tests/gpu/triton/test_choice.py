@@ -1,0 +1,141 @@
+"""Which convolutions go to Triton, and which to cuDNN."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from mlfast import ops
+from mlfast.ops.conv import cudnn
+from mlfast.ops.conv.arguments import check_convolution, with_activation
+from mlfast.ops.conv.paths import reference
+from mlfast.ops.precision import allows_tf32
+from tests.accuracy import assert_near
+from tests.backends import launches
+
+
+def flags(**settings):
+    return torch.backends.cudnn.flags(enabled=True, **settings)
+
+
+def call(channels=3, filters=32, pool="max", stride=1, dtype=torch.float32, images=2):
+    input = torch.randn(images, channels, 8, 8, dtype=dtype)
+    weight = torch.randn(filters, channels, 3, 3, dtype=dtype, requires_grad=True)
+    options = check_convolution(input, weight, None, stride, 1, 1, 1)
+    return (input, weight, None, None), with_activation(options, input, weight, None, pool, 2)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_timed_yet(monkeypatch):
+    monkeypatch.setattr(cudnn, "_was_faster", {})
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Runs each trial, and gives it the next of the times that the test has put here."""
+    times = []
+
+    def device_time(work, _):
+        work()
+        return times.pop(0)
+
+    monkeypatch.setattr(cudnn, "device_time", device_time)
+    return times
+
+
+def wins(tensors, options):
+    return cudnn.triton_wins(reference, reference, tensors, options)
+
+
+@pytest.mark.parametrize(
+    ("layer", "allow_tf32", "expected"),
+    [
+        ({}, False, True),
+        ({"channels": 64, "filters": 64}, True, True),
+        ({"channels": 64, "filters": 64}, False, False),
+        ({"channels": 64, "filters": 64, "dtype": torch.bfloat16}, False, True),
+        ({"channels": 128}, True, False),
+        ({"filters": 128}, True, False),
+        ({"channels": 24}, True, False),
+        ({"pool": None}, True, False),
+        ({"stride": 2}, True, False),
+    ],
+)
+def test_fixed_rule(layer, allow_tf32, expected):
+    with flags(allow_tf32=allow_tf32):
+        assert wins(*call(**layer)) == expected
+
+
+def test_tf32_follows_both_of_torchs_switches():
+    for allowed in (False, True):
+        with flags(allow_tf32=allowed):
+            assert allows_tf32() == allowed
+    for precision in ("ieee", "tf32"):  # ends on the default
+        torch.backends.cudnn.conv.fp32_precision = precision
+        assert allows_tf32() == (precision == "tf32")
+
+
+def test_benchmark_times_each_case_once_and_overrules_the_rule(clock):
+    narrow, wide = call(), call(filters=128)
+    clock += [2, 1, 1, 2, 1, 2]
+    with flags(benchmark=True):
+        assert [wins(*case) for case in (narrow, wide, narrow, wide)] == [False, True] * 2
+        with torch.no_grad():  # inference is a case of its own
+            assert wins(*narrow)
+    assert not clock
+    assert not wins(*wide)
+
+
+def test_nothing_is_timed_in_deterministic_mode(clock):
+    clock += [2, 1]
+    with flags(benchmark=True, deterministic=True):
+        assert wins(*call())
+    with flags(benchmark=True):
+        torch.use_deterministic_algorithms(True)
+        try:
+            assert wins(*call())
+        finally:
+            torch.use_deterministic_algorithms(False)
+    assert clock == [2, 1]
+
+
+def test_compiled_code_follows_the_rule(clock):
+    tensors, options = call(channels=16)
+    compiled = torch.compile(
+        lambda *tensors: tensors[0] * wins(tensors, options), fullgraph=True, backend="eager"
+    )
+    with flags(benchmark=True, allow_tf32=True):
+        assert torch.equal(compiled(*tensors), tensors[0])
+
+
+def test_trials_leave_no_trace(clock):
+    (input, weight, *_), options = call()
+    hook_calls, state = [], torch.get_rng_state()
+    weight.register_hook(hook_calls.append)
+    clock += [1, 2]
+
+    def layer(input, weight):
+        assert wins((input, weight, None, None), options)
+        return reference(input, weight, None, None, options)
+
+    with flags(benchmark=True):
+        checkpoint(layer, input, weight, use_reentrant=False).sum().backward()
+    assert not clock
+    assert len(hook_calls) == 1
+    assert torch.equal(weight.grad, hook_calls[0])
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.gpu
+def test_rule_and_race_on_a_gpu():
+    input, weight = (
+        torch.randn(16, 3, 32, 32, device="cuda"),
+        torch.randn(32, 3, 3, 3, device="cuda"),
+    )
+    with flags(allow_tf32=False), launches("triton") as kernels:
+        ops.conv2d_relu(input, weight)
+        assert not kernels
+        expected = ops.conv2d_relu(input, weight, pool="max")
+        assert kernels == ["convolve_tile"]
+    with flags(allow_tf32=False, benchmark=True):
+        assert_near(ops.conv2d_relu(input, weight.requires_grad_(), pool="max"), expected)
+    assert len(cudnn._was_faster) == 1
