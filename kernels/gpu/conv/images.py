@@ -12,6 +12,7 @@ from torch import Tensor
 
 # Triton uses 16-byte accesses only where it knows sizes and strides to be multiples of this.
 ALIGNED_CHANNELS = 16
+_FLAGS = tl.constexpr(False), tl.constexpr(True)  # made once: Triton is slow to compare new ones
 
 
 class Images(NamedTuple):
@@ -45,7 +46,7 @@ def as_images(tensor: Tensor) -> Images:
     shape = tuple(tensor.shape)
     # An axis of one element has an arbitrary stride, which would hide the alignment of the rest.
     strides = tuple(step * (size > 1) for size, step in zip(shape, tensor.stride(), strict=True))
-    return Images(tensor, shape, strides, tl.constexpr(strides[1] != 1))
+    return Images(tensor, shape, strides, _FLAGS[strides[1] != 1])
 
 
 @triton.jit

@@ -34,8 +34,9 @@ from mlfast.kernels.sizes import ceil_div
 # A weight takes three times a state's bytes, so a tile has more chains than units.
 _CHAINS, _UNITS = tl.constexpr(128), tl.constexpr(64)
 _SENDERS = tl.constexpr(32)  # at a time: 20 KiB, so that two programs share a multiprocessor
-_WARPS, _STAGES, _REGISTERS = 8, 4, 128
-PROGRAMS_AT_ONCE = 1 << 20  # about a second's work, which a display's watchdog allows
+_WARPS, _STAGES = 8, 4
+_REGISTERS = 128  # also for the sake of the second program, whose products hide the first's waits
+PROGRAMS_AT_ONCE = 1 << 18  # at most about a second's work, which a display's watchdog allows
 
 
 class _Kind(NamedTuple):

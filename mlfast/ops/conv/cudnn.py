@@ -1,8 +1,10 @@
 """Chooses between the Triton kernels and cuDNN: by a fixed rule, or by timing both."""
 
 import functools
+import math
+import time
 from collections.abc import Callable, Hashable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,25 +19,40 @@ Convolution: TypeAlias = Callable[[Tensor, Tensor, Tensor | None, Tensor | None,
 
 _THIN = 8  # channels that cuDNN pads, and that we read one by one
 _VECTORISED = 16, 32, 48, 64  # channels that we read 16 bytes at a time, and that fit one tile
+_FEWEST_SUMS = 1 << 24  # below, torch should be done before the host has launched our kernels
 _TRIALS = 5
 _HEAD_START = 5_000_000  # GPU cycles, in which the host queues all launches of a trial
 
-_was_faster: dict[Hashable, bool] = {}
+
+class Times(NamedTuple):
+    """Milliseconds for one call."""
+
+    device: float
+    host: float
+
+    def cost(self, is_captured: bool) -> float:
+        """The host works ahead of the device, and not at all when a graph is replayed."""
+        return self.device if is_captured else max(self.device, self.host)
+
+
+_timed: dict[Hashable, tuple[Times, Times]] = {}  # ours, then theirs
 
 
 def rule_prefers_triton(input: Tensor, weight: Tensor, options: Options) -> bool:
-    """Whether the layer is narrow and pooled, so that memory traffic outweighs its products."""
+    """Whether the layer is large, narrow and pooled, so that memory traffic sets its time."""
     if options.pool is None or options.pool_size != (2, 2) or options.stride != (1, 1):
         return False
     filters, channels = weight.shape[:2]
+    if math.prod((*input.shape[:-3], filters, *options.size)) < _FEWEST_SUMS:
+        return False
     has_tensor_cores = autocast_dtype(input) != torch.float32 or allows_tf32()
     return (filters <= _THIN or filters in _VECTORISED) and (
         channels <= _THIN or (has_tensor_cores and channels in _VECTORISED)
     )
 
 
-def device_time(work: Callable[[], object], device: torch.device) -> float:
-    """The milliseconds that the GPU spends on `work`. As in cuDNN's search, the host's are not."""
+def measure(work: Callable[[], object], device: torch.device) -> Times:
+    """The least time that `work` takes in a few trials."""
     work()  # compiles, or lets cuDNN search
     trials = []
     with torch.cuda.device(device):
@@ -43,11 +60,13 @@ def device_time(work: Callable[[], object], device: torch.device) -> float:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             torch.cuda._sleep(_HEAD_START)
             start.record()
+            began = time.perf_counter()
             work()
+            host = 1000 * (time.perf_counter() - began)
             end.record()
             end.synchronize()
-            trials.append(start.elapsed_time(end))
-    return min(trials)
+            trials.append((start.elapsed_time(end), host))
+    return Times(*map(min, zip(*trials, strict=True)))
 
 
 def _trial(convolve: Convolution, tensors: Tensors, options: Options) -> None:
@@ -59,15 +78,11 @@ def _trial(convolve: Convolution, tensors: Tensors, options: Options) -> None:
         torch.autograd.grad(out, leaves, out.detach())
 
 
-def _is_faster(ours: Convolution, theirs: Convolution, tensors: Tensors, options: Options) -> bool:
+def _time(convolve: Convolution, tensors: Tensors, options: Options) -> Times:
     # Checkpointing counts what a forward pass saves and runs, so it must not see the trials.
     own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with own_hooks, _disable_current_modes():
-        our_time, their_time = (
-            device_time(functools.partial(_trial, convolve, tensors, options), tensors[0].device)
-            for convolve in (ours, theirs)
-        )
-    return our_time < their_time
+        return measure(functools.partial(_trial, convolve, tensors, options), tensors[0].device)
 
 
 def _case(tensors: Tensors, options: Options) -> Hashable:
@@ -94,8 +109,10 @@ def triton_wins(ours: Convolution, theirs: Convolution, tensors: Tensors, option
     if is_traced or not _may_time():
         return rule_prefers_triton(input, weight, options)
     case = _case(tensors, options)
-    if case not in _was_faster:
-        if not is_readable(input):  # a graph is being captured
+    is_captured = not is_readable(input)
+    if case not in _timed:
+        if is_captured:
             return rule_prefers_triton(input, weight, options)
-        _was_faster[case] = _is_faster(ours, theirs, tensors, options)
-    return _was_faster[case]
+        _timed[case] = _time(ours, tensors, options), _time(theirs, tensors, options)
+    our_times, their_times = _timed[case]
+    return our_times.cost(is_captured) < their_times.cost(is_captured)

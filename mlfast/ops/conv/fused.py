@@ -218,7 +218,7 @@ def _gradient_of_sums(gradient: Tensor, mask: Tensor, activation: str, size: Pai
     codes = mask[..., : gradient.shape[1]].permute(0, 3, 1, 2)
     if activation == "relu":
         return torch.where(codes != 0, gradient, 0)
-    bits = torch.tensor([[1, 2], [4, 8]], dtype=torch.uint8, device=mask.device)
+    bits = 1 << torch.arange(4, dtype=torch.uint8, device=mask.device).view(2, 2)
     passes = codes[:, :, :, None, :, None] & bits[:, None] != 0
     share = gradient / 4 if activation == "avg" else gradient
     windows = torch.where(passes, share[:, :, :, None, :, None], 0)

@@ -12,6 +12,8 @@ from mlfast.ops.precision import allows_tf32
 from tests.accuracy import assert_near
 from tests.backends import launches
 
+FAST, SLOW = (1, 0), (2, 0)
+
 
 def flags(**settings):
     return torch.backends.cudnn.flags(enabled=True, **settings)
@@ -25,20 +27,21 @@ def call(channels=3, filters=32, pool="max", stride=1, dtype=torch.float32, imag
 
 
 @pytest.fixture(autouse=True)
-def _nothing_timed_yet(monkeypatch):
-    monkeypatch.setattr(cudnn, "_was_faster", {})
+def _nothing_timed_and_small_layers(monkeypatch):
+    monkeypatch.setattr(cudnn, "_FEWEST_SUMS", 2 * 32 * 8 * 8)
+    monkeypatch.setattr(cudnn, "_timed", {})
 
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Runs each trial, and gives it the next of the times that the test has put here."""
+    """Runs each trial, and gives it the next (device, host) times that the test has put here."""
     times = []
 
-    def device_time(work, _):
+    def measure(work, _):
         work()
-        return times.pop(0)
+        return cudnn.Times(*times.pop(0))
 
-    monkeypatch.setattr(cudnn, "device_time", device_time)
+    monkeypatch.setattr(cudnn, "measure", measure)
     return times
 
 
@@ -56,6 +59,7 @@ def wins(tensors, options):
         ({"channels": 128}, True, False),
         ({"filters": 128}, True, False),
         ({"channels": 24}, True, False),
+        ({"images": 1}, True, False),
         ({"pool": None}, True, False),
         ({"stride": 2}, True, False),
     ],
@@ -76,7 +80,7 @@ def test_tf32_follows_both_of_torchs_switches():
 
 def test_benchmark_times_each_case_once_and_overrules_the_rule(clock):
     narrow, wide = call(), call(filters=128)
-    clock += [2, 1, 1, 2, 1, 2]
+    clock += [SLOW, FAST, FAST, SLOW, FAST, SLOW]
     with flags(benchmark=True):
         assert [wins(*case) for case in (narrow, wide, narrow, wide)] == [False, True] * 2
         with torch.no_grad():  # inference is a case of its own
@@ -85,8 +89,17 @@ def test_benchmark_times_each_case_once_and_overrules_the_rule(clock):
     assert not wins(*wide)
 
 
+def test_the_hosts_time_counts_except_in_a_graph(clock, monkeypatch):
+    clock += [(1, 9), (2, 3)]
+    with flags(benchmark=True):
+        assert not wins(*call(filters=128))
+        monkeypatch.setattr(cudnn, "is_readable", lambda _: False)
+        assert wins(*call(filters=128))
+        assert not wins(*call(filters=256))  # cannot be timed now, and so follows the rule
+
+
 def test_nothing_is_timed_in_deterministic_mode(clock):
-    clock += [2, 1]
+    clock += [SLOW, FAST]
     with flags(benchmark=True, deterministic=True):
         assert wins(*call())
     with flags(benchmark=True):
@@ -95,7 +108,7 @@ def test_nothing_is_timed_in_deterministic_mode(clock):
             assert wins(*call())
         finally:
             torch.use_deterministic_algorithms(False)
-    assert clock == [2, 1]
+    assert clock == [SLOW, FAST]
 
 
 def test_compiled_code_follows_the_rule(clock):
@@ -111,7 +124,7 @@ def test_trials_leave_no_trace(clock):
     (input, weight, *_), options = call()
     hook_calls, state = [], torch.get_rng_state()
     weight.register_hook(hook_calls.append)
-    clock += [1, 2]
+    clock += [FAST, SLOW]
 
     def layer(input, weight):
         assert wins((input, weight, None, None), options)
@@ -138,4 +151,4 @@ def test_rule_and_race_on_a_gpu():
         assert kernels == ["convolve_tile"]
     with flags(allow_tf32=False, benchmark=True):
         assert_near(ops.conv2d_relu(input, weight.requires_grad_(), pool="max"), expected)
-    assert len(cudnn._was_faster) == 1
+    assert len(cudnn._timed) == 1

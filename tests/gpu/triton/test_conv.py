@@ -67,6 +67,7 @@ LAYERS = {
     ),
     "aligned": (lambda: layer(3, 16, 48, (7, 10), padding=1, pool="max"), F16, PLANAR),
     "aligned, in place": (lambda: layer(2, 32, 16, (6, 5), residual=True), BF16, INTERLEAVED),
+    "aligned rows": (lambda: layer(2, 16, 64, (2, 32), padding=1, pool="max"), F16, PLANAR),
     "thin halves": (lambda: layer(2, 3, 16, (6, 7), padding=1, pool="avg"), BF16, PLANAR),
 }
 
