@@ -5,8 +5,6 @@ takes one word. A view takes its address, 1 if that is relative to the worker's 
 and 0 if not, its shape and its strides.
 """
 
-import contextlib
-import gc
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +17,7 @@ from mlfast.kernels.cpu.compiler import machine_code
 from mlfast.kernels.cpu.compiler.cache import cached
 from mlfast.kernels.cpu.compiler.jit import ConstantType, lower
 from mlfast.kernels.cpu.view import Layout, ViewType
+from mlfast.kernels.garbage import garbage_collection_paused
 
 _WORD = ir.IntType(64)
 
@@ -92,23 +91,11 @@ def _with_callees(library: Any) -> dict[Any, None]:
     return found
 
 
-@contextlib.contextmanager
-def _garbage_collection_paused() -> Iterator[None]:
-    """Compiling makes so many objects that collections would take a tenth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 @global_compiler_lock
 def compile_kernel(function: Callable[..., None], arguments: tuple[types.Type, ...]) -> int:
     """Return the address of an entry point that runs `function(task, *arguments)` for each task."""
 
-    @_garbage_collection_paused()
+    @garbage_collection_paused()  # collections would take a tenth of the time
     def build() -> bytes:
         kernel = lower(function, (types.int64, *arguments))
         sources = [library.get_llvm_str() for library in _with_callees(kernel.library)]
