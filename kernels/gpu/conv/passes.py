@@ -156,6 +156,13 @@ def input_gradient(d_sums: Tensor, weight: Tensor, plan: Plan, out: Tensor) -> N
     _convolve(d_sums, weight, None, None, layer, out, None)
 
 
+def _steps_in_share(all_steps: int, tiles: int, pixels_in_step: int) -> int:
+    """So many that the programs fill the device a whole number of times."""
+    in_one_round = ceil_div(all_steps * tiles, _PROGRAMS)
+    rounds = ceil_div(in_one_round * pixels_in_step, _LONGEST_SUM)
+    return max(ceil_div(in_one_round, rounds), _FEWEST_STEPS)
+
+
 def parameter_gradients(
     gradient: Tensor, mask: Tensor, input: Tensor, plan: Plan, weight_out: Tensor, bias_out: Tensor
 ) -> None:
@@ -165,16 +172,14 @@ def parameter_gradients(
     tap_tiles = ceil_div(layer.taps, tile.taps) + 1  # the last is the bias's
     filter_tiles = ceil_div(layer.filters, tile.filters)
     all_steps = len(input) * ceil_div(rows * columns, tile.pixels)
-    steps = ceil_div(all_steps * tap_tiles * filter_tiles, _PROGRAMS)
-    steps = min(max(steps, _FEWEST_STEPS), _LONGEST_SUM // tile.pixels)
+    steps = _steps_in_share(all_steps, tap_tiles * filter_tiles, min(rows * columns, tile.pixels))
     count = ceil_div(all_steps, steps)
     results = input.new_empty(count, layer.taps + 1, layer.filters, dtype=torch.float32)
     shares = Shares(results, count, steps, all_steps)
 
-    is_thick = layer.channels % ALIGNED_CHANNELS == 0  # many tiles then read each gradient
-    sums = Sums(
-        (_operand if is_thick else as_images)(gradient), _mask(mask, plan.activation), rows, columns
-    )
+    is_reread = layer.channels % ALIGNED_CHANNELS == 0  # by each of many tiles
+    source = _operand(gradient) if is_reread else as_images(gradient)
+    sums = Sums(source, _mask(mask, plan.activation), rows, columns)
     gradient_share[count * tap_tiles, filter_tiles](
         _operand(input),
         sums,

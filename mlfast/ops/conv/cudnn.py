@@ -1,6 +1,5 @@
 """Chooses between the Triton kernels and cuDNN: by a fixed rule, or by timing both."""
 
-import functools
 import math
 import time
 from collections.abc import Callable, Hashable
@@ -9,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from mlfast.ops.checks import is_readable
 from mlfast.ops.conv.arguments import Options
@@ -69,20 +69,28 @@ def measure(work: Callable[[], object], device: torch.device) -> Times:
     return Times(*map(min, zip(*trials, strict=True)))
 
 
-def _trial(convolve: Convolution, tensors: Tensors, options: Options) -> None:
-    """The forward pass and whichever gradients the call needs, apart from the caller's graph."""
-    copies = [t if t is None else t.detach().requires_grad_(t.requires_grad) for t in tensors]
-    out = convolve(*copies, options)  # type: ignore[call-arg, arg-type]
-    if out.requires_grad:
-        leaves = [copy for copy in copies if copy is not None and copy.requires_grad]
-        torch.autograd.grad(out, leaves, out.detach())
+def _leaf(tensor: Tensor) -> Tensor:
+    """A tensor outside the caller's graph, and one that autocast has no reason to cache."""
+    return tensor.detach().to(autocast_dtype(tensor)).requires_grad_(tensor.requires_grad)
 
 
 def _time(convolve: Convolution, tensors: Tensors, options: Options) -> Times:
+    """Time the forward pass and whichever gradients the call needs."""
+
+    def trial() -> None:
+        out = convolve(*leaves, options)
+        if out.requires_grad:
+            needy = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
+            torch.autograd.grad(out, needy, out.detach())
+
     # Checkpointing counts what a forward pass saves and runs, so it must not see the trials.
     own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with own_hooks, _disable_current_modes():
-        return measure(functools.partial(_trial, convolve, tensors, options), tensors[0].device)
+        leaves: Tensors = tree_map_only(Tensor, _leaf, tensors)
+        try:
+            return measure(trial, tensors[0].device)
+        except torch.OutOfMemoryError:
+            return Times(math.inf, math.inf)
 
 
 def _case(tensors: Tensors, options: Options) -> Hashable:

@@ -240,19 +240,17 @@ def _backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None
     for_input, for_weight, for_bias, for_residual = ctx.needs_input_grad[:4]
     is_final = not torch.is_grad_enabled()  # else this pass is itself being differentiated
     has_unit_stride = stride[0] == stride[1] == 1
+    size = _convolution_size(input, weight, stride, padding)
 
     # On a GPU it pays to store the gradient of the sums, unless it is read about once.
     is_reread = for_input or for_residual or input.shape[1] >= _THICK
     if on_gpu(input) and is_final and is_reread and activation != "none":
-        size = _convolution_size(input, weight, stride, padding)
         gradient, activation = _stored_gradient_of_sums(gradient, mask, activation, size), "none"
     options = stride, padding, activation, winograd
 
     d_input = d_weight = d_bias = d_sums = None
     if for_residual or not is_final or (for_input and not has_unit_stride):
-        d_sums = _gradient_of_sums(
-            gradient, mask, activation, _convolution_size(input, weight, stride, padding)
-        )
+        d_sums = _gradient_of_sums(gradient, mask, activation, size)
     if for_input and has_unit_stride and is_final:
         d_input = _input_gradient(gradient, mask, input, weight, *options)
     elif for_input:

@@ -112,12 +112,24 @@ def test_nothing_is_timed_in_deterministic_mode(clock):
 
 
 def test_compiled_code_follows_the_rule(clock):
-    tensors, options = call(channels=16)
-    compiled = torch.compile(
-        lambda *tensors: tensors[0] * wins(tensors, options), fullgraph=True, backend="eager"
-    )
+    def if_triton_wins(input, weight):
+        options = check_convolution(input, weight, None, 1, 1, 1, 1)
+        options = with_activation(options, input, weight, None, "max", 2)
+        return input * wins((input, weight, None, None), options)
+
+    compiled = torch.compile(if_triton_wins, fullgraph=True, dynamic=True, backend="eager")
     with flags(benchmark=True, allow_tf32=True):
-        assert torch.equal(compiled(*tensors), tensors[0])
+        for channels, expected in ((16, True), (20, False)):
+            assert compiled(*call(channels)[0][:2]).any() == expected
+
+
+def test_a_path_that_runs_out_of_memory_loses(clock):
+    def too_large(*_):
+        raise torch.OutOfMemoryError
+
+    clock += [SLOW]
+    with flags(benchmark=True):
+        assert not cudnn.triton_wins(too_large, reference, *call())
 
 
 def test_trials_leave_no_trace(clock):

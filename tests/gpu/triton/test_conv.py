@@ -9,6 +9,7 @@ from mlfast import ops
 from mlfast.kernels.gpu.conv import passes
 from tests.accuracy import TOLERANCE, assert_identical, assert_near
 from tests.backends import on_backend
+from tests.gpu.triton.tensors import spread_out
 from tests.ops.samples import _conv as layer
 from tests.ops.samples import conv_kinks, stock_conv2d_relu
 
@@ -115,9 +116,8 @@ def test_any_strides_and_offsets_past_32_bits(device):
         name: torch.stack((torch.full_like(tensor, math.nan), tensor), -1)[..., 1]
         for name, tensor in placed(sample.tensors, device, F16).items()
     }
-    torch._C._set_deterministic_algorithms(False)  # or all 4 GiB would be filled
-    far = torch.empty_strided((2, 3, 4, 5), (1, 2**30 + 1, 2, 8), dtype=F16, device=device)
-    check(tensors | {"input": far.copy_(tensors["input"])}, sample.options)
+    far = spread_out(tensors["input"], (1, 2**30 + 1, 2, 8), device)
+    check(tensors | {"input": far}, sample.options)
 
 
 @pytest.mark.parametrize("pool", [None, "max", "avg"])

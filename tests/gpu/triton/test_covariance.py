@@ -5,8 +5,10 @@ import torch
 
 from mlfast import ops
 from mlfast.kernels.gpu import covariance as kernel
+from mlfast.ops.covariance import check_observations, moments
 from tests.accuracy import assert_identical, assert_near
 from tests.backends import on_backend
+from tests.gpu.triton.tensors import spread_out
 
 
 def covariance(x, device, weights=None, **options):
@@ -102,9 +104,8 @@ def test_trouble_stays_in_its_own_feature_and_problem(device):
 
 
 def test_any_strides_and_offsets_past_32_bits(device):
-    torch._C._set_deterministic_algorithms(False)  # or all 8 GiB would be filled
     x, weights = torch.randn(2, 33, 3), torch.rand(33)
-    far = torch.empty_strided(x.shape, (1, 2**26 + 1, 2), device=device).copy_(x)
+    far = spread_out(x, (1, 2**26 + 1, 2), device)
     assert_near(covariance(far, device, weights), exact(x, weights))
 
 
@@ -114,9 +115,7 @@ def test_halves_are_computed_in_float32(half, device):
     assert_identical(covariance(x, device), covariance(x.float(), device).to(half))
 
 
-def test_mean_gradient_and_fake(device):
-    from mlfast.ops.covariance import check_observations, moments
-
+def test_mean_and_gradient_of_merged_segments(device):
     x = (torch.randn(2, 520, 3) + 5).requires_grad_()
     data = check_observations(x.to(device), None, 1)
     with on_backend("triton"):

@@ -14,6 +14,7 @@ from mlfast.kernels.gpu.rbm.matrices import split_matrix
 from mlfast.ops.availability import SIMULATED
 from tests.accuracy import assert_identical, assert_near
 from tests.backends import on_backend
+from tests.gpu.triton.tensors import spread_out
 
 
 def model(n_visible, n_hidden):
@@ -81,9 +82,8 @@ def test_infinite_biases_pin_units(device):
 
 
 def test_any_strides_and_offsets_past_32_bits(device):
-    torch._C._set_deterministic_algorithms(False)  # or all 8 GiB would be filled
     weight, *biases = (p.to(device) for p in model(5, 4))
-    start = torch.empty_strided((3, 5), (2**30 + 1, 3), device=device).copy_(torch.rand(3, 5))
+    start = spread_out(torch.rand(3, 5), (2**30 + 1, 3), device)
     spaced = [bias.repeat_interleave(2)[::2] for bias in biases]
     assert_same_chains(device, start, weight.T.contiguous().T, *spaced, clamp=torch.arange(5) < 2)
 
