@@ -37,6 +37,9 @@ SANITIZERS = {
     "racecheck": ([OUR_CPP], [SPECTRA, "-k", "float32", "-n2"]),
     "synccheck": ([OUR_CPP], [SPECTRA, "tests/gpu/cuda/test_pca.py", "-k", "float32", "-n0"]),
 }
+# The quickest first, in case time runs out.
+RACES = [f"benchmarks/gpu/test_{op}.py" for op in ("eigh", "covariance", "gibbs", "conv")]
+BENCHMARKS = [*PYTEST, *RACES, "--benchmark-quiet", "--benchmark-json=benchmarks.json"]
 
 DESCRIBE = """
 import platform, torch, triton
@@ -128,14 +131,9 @@ def check(seconds: float) -> Iterator[Stage]:
         yield from pool.map(
             lambda tool: sanitize(tool, START + SANITIZERS_BY * seconds), SANITIZERS
         )
-    benchmarks = [
-        *PYTEST,
-        "benchmarks/gpu",
-        "--benchmark-quiet",
-        "--benchmark-json=benchmarks.json",
-    ]
-    yield run("benchmarks", benchmarks, START + BENCHMARKS_BY * seconds)
-    yield run("tables", [sys.executable, "-c", TABULATE], START + seconds)
+    yield run("benchmarks", BENCHMARKS, START + BENCHMARKS_BY * seconds)
+    if (SITE / "benchmarks.json").exists():
+        yield run("tables", [sys.executable, "-c", TABULATE], START + seconds)
 
 
 def report(stages: list[Stage]) -> str:
