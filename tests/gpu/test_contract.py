@@ -181,6 +181,8 @@ def test_half_precision(op, name, kernel_device, half):
 def test_autocast_lowers_convolutions_alone(op, name, kernel_device, half):
     call = Call(op, name, kernel_device)
     call.is_differentiated = False
+    if "residual" in call.tensors:  # as an earlier layer would give it
+        call.tensors["residual"] = call.tensors["residual"].to(half)
     with torch.autocast(kernel_device.type, half), on_backend(op.gpu):
         results = call()
     assert all(out.dtype == (half if "conv" in op.name else torch.float32) for out in results)
