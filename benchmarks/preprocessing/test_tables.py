@@ -78,7 +78,7 @@ def imputer_peers(x, strategy="mean"):
     frame = pd.DataFrame(np.asfortranarray(x), copy=False)
     return {
         "pandas": lambda: frame.fillna(getattr(frame, strategy)()),
-        "scikit-learn": lambda: impute.SimpleImputer(strategy=strategy).fit_transform(x),
+        "scikit-learn": lambda: impute.SimpleImputer(strategy=strategy).fit_transform(frame),
     }
 
 
@@ -108,12 +108,23 @@ def test_scaler(benchmark, name, peer, target):
     race(benchmark, "preprocessing tables", work, contenders, same_table, target=target)
 
 
+@pytest.mark.parametrize("form", ["row-major", "column-major"])
+def test_min_max_of_the_same_array(benchmark, form):
+    x = FORMS[form](table())
+    contenders = {
+        OURS: lambda: MinMaxScaler().fit_transform(x),
+        "scikit-learn": lambda: preprocessing.MinMaxScaler().fit_transform(x),
+    }
+    work = f"min-max scaling, both {form}"
+    race(benchmark, "preprocessing tables", work, contenders, same_table)
+
+
 @pytest.mark.parametrize(("strategy", "target"), [("mean", 4), ("median", None)])
 def test_imputer(benchmark, strategy, target):
     x = table(missing=0.05)
     contenders = {OURS: lambda: Imputer(strategy).fit_transform(x), **imputer_peers(x, strategy)}
     if strategy == "median":
-        del contenders["scikit-learn"]  # which takes ten times as long as pandas
+        del contenders["scikit-learn"]  # which sorts masked arrays, far more slowly than pandas
     work = f"{strategy} imputation"
     race(benchmark, "preprocessing tables", work, contenders, same_table, target=target)
 

@@ -56,8 +56,9 @@ def test_extremes(dtype, shape):
     x = torch.randn(shape, dtype=dtype)
     x[torch.rand(shape) < 0.1], x[0], x[-1], x[:, 2:3] = torch.nan, -9, 9, torch.nan
     with on_backend("numba") as names:
-        assert_identical(extremes(x), summarise(x)[-2:])
-    assert names == ["_extremes_of_segment", "_summarise_segment"]
+        for same in layouts(x):
+            assert_identical(extremes(same), summarise(x)[-2:])
+    assert names[:4] == ["_extremes_of_segment", "_summarise_segment"] * 2
 
 
 def test_summary_keeps_its_digits(backend):

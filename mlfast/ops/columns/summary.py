@@ -72,9 +72,10 @@ def summarise(x: Tensor) -> Summary:
 
 
 def extremes(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The minimum and the maximum of `summarise`, which for row-major tables are quicker alone."""
+    """The minimum and the maximum of `summarise`, which are quicker to find alone."""
     x = x.detach()
-    fits = x.is_contiguous() and len(x) >= _FEWEST_ROWS and x.shape[1] <= _LONGEST_ROW
+    is_dense = x.is_contiguous() or x.T.is_contiguous()
+    fits = is_dense and len(x) >= _FEWEST_ROWS and x.shape[1] <= _LONGEST_ROW
     if not (fits and runs_kernel("extremes", x, wins=x.numel() >= _KERNEL_WINS_FROM)):
         return summarise(x)[-2:]
     from mlfast.kernels.cpu.columns import extremes as kernel
