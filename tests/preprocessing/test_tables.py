@@ -176,6 +176,8 @@ def test_one_row_of_nothing_and_no_rows():
         (["3 kg", "4 kg", "5 kg", "6 kg", "7 kg"], "3 kg"),
         (["1 200", "1 300", "900", "800", "700"], "1 200"),
         (["N/A", "null", "?", "#DIV/0!", "7"], "N/A"),
+        (["12.5 knots"] * 5, "12.5 knots"),
+        (["12ms"] * 5, "12ms"),
         ([b"1.5"] * 5, "1.5"),
         (["01/02/2024"] * 5, "01/02/2024"),
     ],
@@ -219,6 +221,13 @@ def test_a_column_that_was_empty_in_training_gives_a_constant():
 def test_a_mask_is_not_taken_for_positions():
     with pytest.raises(TypeError, match="boolean mask"):
         TablePreprocessor(categorical=[False, False, True]).fit(np.eye(3))
+
+
+@pytest.mark.parametrize(
+    "values", [["1st", "2nd"], ["3G", "4G"], ["18-25", "26-35"], ["Type 1", "Type 2"], ["+", "-"]]
+)
+def test_categories_may_have_digits(values):
+    assert TablePreprocessor().fit(pd.DataFrame({"kind": values})).category_columns_ == [0]
 
 
 def test_options():

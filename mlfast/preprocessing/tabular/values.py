@@ -12,18 +12,25 @@ from mlfast.extras import require
 
 Kind = Literal["numbers", "dates", "durations", "categories"]
 
-_CURRENCY = "[$€£¥₹]"
-_UNIT = rf"\s?(?:{_CURRENCY}|[%‰]|°[CF]?|[kcm]?[gm])|\s[^\W\d]{{1,4}}"
+# Only _ISO_DATE is ever parsed. The others tell when text is too doubtful to take as categories.
 _NUMBER = re.compile(
-    rf"[<>~(]?\s?[-+−]?{_CURRENCY}?\s?[-+−]?[.,]?\d+(?:[.,'’\s]\d+)*\.?(?:[eE][-+]?\d+)?"
-    rf"(?:{_UNIT})?[-)]?|(?i:[-+]?inf(?:inity)?)"
+    r"""
+    [<>~(]? \s? [-+−]? [$€£¥₹]? \s? [-+−]?                           # bounds, signs, currencies
+    [.,]? \d+ ([.,'’\s]\d+)* \.? ([eE][-+]?\d+)?                     # any country's separators
+    ([$€£¥₹%‰] | °[CF]? | (?!st|nd|rd|th)[a-zµ/]{1,4} | \s\D{1,12})?  # a unit, but not 1st or 4G
+    [-)]?
+    | (?i: [-+]? inf(inity)?)
+    """,
+    re.VERBOSE,
 )
-_TIME = r"(?:[T ]\d\d?:\d\d(?::\d\d(?:\.\d+)?)?\s?(?:Z|[-+]\d\d:?\d\d)?)?"
+_TIME = r"([T ]\d\d?:\d\d(:\d\d(\.\d+)?)?\s?(Z|[-+]\d\d:?\d\d)?)?"
 _ISO_DATE = re.compile(rf"\d{{4}}-\d\d-\d\d{_TIME}")
-_DATE = re.compile(
-    rf"(?:\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}|\d\d?[- ][^\W\d]{{3,9}}[- ]\d{{2,4}}"
-    rf"|[^\W\d]{{3,9}} \d\d?, \d{{4}}){_TIME}(?:\s?[AaPp][Mm])?|\d\d?:\d\d(?::\d\d)?"
+_DAYS = (
+    r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}",  # 01/02/2024
+    r"\d\d?[- ][^\W\d]{3,9}[- ]\d{2,4}",  # 1 Feb 2024
+    r"[^\W\d]{3,9} \d\d?, \d{4}",  # Feb 1, 2024
 )
+_DATE = re.compile(rf"({'|'.join(_DAYS)}){_TIME}(\s?[AaPp][Mm])?|\d\d?:\d\d(:\d\d)?")
 _PLACEHOLDER = re.compile(r"(?i)n[./]?a\.?|nan|null|none|missing|unknown|#\D+0?!?|\W+")
 _KINDS_OF_DTYPES: dict[str, Kind] = {
     **dict.fromkeys("biuf", "numbers"),
