@@ -4,7 +4,7 @@ REPORT ?= build/gpu-report.md
 MINUTES ?= 8
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark gpu-check
+.PHONY: demo test lint docs benchmark gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/mlfast demo --out plots
@@ -16,6 +16,10 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/installed
+	$(BIN)/python docs/build_api.py > docs/api.md
 
 # `make benchmark ONLY=eigh` measures some tables again and leaves the others.
 # The two variables would hold NumPy's BLAS, a peer, to an older instruction set.

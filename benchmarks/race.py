@@ -29,17 +29,17 @@ def same_values(tolerance=1e-4):
     return agree
 
 
-def _resident_bytes(field):
+def resident_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def _peak_memory(run):
+def peak_memory(run):
     """How far one call raises the process's resident memory. Linux only."""
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before = _resident_bytes("VmRSS")
+    before = resident_bytes("VmRSS")
     run()
-    return _resident_bytes("VmHWM") - before
+    return resident_bytes("VmHWM") - before
 
 
 def _turn(run):
@@ -58,7 +58,7 @@ class Meter(NamedTuple):
     peak_memory: Callable
 
 
-CPU = Meter(lambda run: functools.partial(_turn, run), _peak_memory)
+CPU = Meter(lambda run: functools.partial(_turn, run), peak_memory)
 
 
 def race(

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+__all__ = ["images", "learning_curves", "projection", "scree"]
+
+
 def _figure(width: float, height: float) -> "Figure":
     return require("matplotlib.figure", "plots").Figure((width, height), layout="constrained")
 

@@ -8,7 +8,11 @@ import pytest
 import mlfast
 from tests.backends import ROOT, run_python
 
-MODULES = [m.name for m in pkgutil.walk_packages(mlfast.__path__, "mlfast.") if "._" not in m.name]
+MODULES = [
+    module.name
+    for module in pkgutil.walk_packages(mlfast.__path__, "mlfast.")
+    if "._" not in module.name and ".gpu" not in module.name  # which needs Triton
+]
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
@@ -52,3 +56,8 @@ def test_code_in_the_manual(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join([*blocks, "print('done')"]))
     assert run_python(script, cwd=tmp_path).endswith("done\n")
+
+
+def test_api_reference_is_current():
+    printed = run_python("docs/build_api.py", PYTHONIOENCODING="utf-8")
+    assert printed == (ROOT / "docs/api.md").read_text(), "run `make docs`"

@@ -73,7 +73,7 @@ class Job:
         cost: int,
         tensors: list[Tensor],
     ) -> None:
-        self.kernel, self.tasks = kernel, tasks
+        self.kernel, self.tasks, self.cost = kernel, tasks, cost
         self.workers = min(torch.get_num_threads(), tasks, 1 + tasks * cost // _WORTH_A_THREAD)
         self.tasks_at_once = self.workers * (1 + BETWEEN_SIGNALS // (cost + 1))
         self.words, self.address_slots = array.array("q", [0] * Header.SIZE), list[int]()

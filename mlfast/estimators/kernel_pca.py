@@ -11,6 +11,7 @@ from torch import Tensor
 from mlfast.arrays import as_tensor
 from mlfast.estimators import krylov
 from mlfast.estimators.base import Transformer
+from mlfast.ops.checks import check_fits
 from mlfast.ops.pca import leading_pairs
 from mlfast.tables import Table
 
@@ -88,6 +89,7 @@ class KernelPCA(Transformer):
             )
         table = Table(X, accept_sparse=False)
         x = table.dense().to(torch.float64, copy=True)
+        check_fits(f"the kernel matrix of {table.n:,} rows", table.n**2, x)
         matrix = self._kernel_matrix(x, x)
         means, size = matrix.mean(0), matrix.diagonal().abs().max()
         table.require_finite(means)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mlfast.estimators import krylov
 from mlfast.estimators.moments import Moments
+from mlfast.ops.checks import check_fits
 from mlfast.ops.columns.summary import Summary, summarise
 from mlfast.ops.covariance import Observations
 from mlfast.ops.eigh import leading_signs
@@ -66,7 +67,9 @@ def from_moments(moments: Moments, k: int, standardize: bool) -> Solution:
 
 def by_svd(table: Table, standardize: bool) -> Solution:
     """Decompose the centred data in float64: slow, but it does not square the condition number."""
-    data = Observations(table.dense().double(), None, 1)
+    x = table.dense()
+    check_fits("the SVD", 3 * 8 * x.numel() // x.itemsize, x)  # three copies in float64
+    data = Observations(x.double(), None, 1)
     offset, rows = data.centred()
     table.require_finite(offset)
     mean, scale = data.origin() + offset, _scale(rows.square().mean(0), standardize)

@@ -1,9 +1,12 @@
 """Argument checks that several ops share. An error names the argument, what came and what fits."""
 
 import numbers
+import os
 
 import torch
 from torch import Tensor
+
+_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def check_tensors(*, optional: tuple[str, ...] = (), **tensors: Tensor | None) -> None:
@@ -56,6 +59,17 @@ def check_count(name: str, value: int, minimum: int) -> int:
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
     return value
+
+
+def check_fits(work: str, values: int, like: Tensor) -> None:
+    """Refuse work that holds more values at once than fit, before the system kills the process."""
+    if not torch.compiler.is_compiling() and type(values) is int and like.is_cpu:
+        needed = values * like.itemsize
+        if needed > _MEMORY:
+            raise MemoryError(
+                f"{work} needs at least {needed / 2**30:,.0f} GiB, "
+                f"and this machine has {_MEMORY / 2**30:,.0f} GiB"
+            )
 
 
 def is_readable(tensor: Tensor) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mlfast.ops.backends import on_gpu, runs_kernel
-from mlfast.ops.checks import check_count, check_real, check_tensors, check_values
+from mlfast.ops.checks import check_count, check_fits, check_real, check_tensors, check_values
 from mlfast.ops.precision import full_precision, result_dtype, working_dtype
 from mlfast.ops.registry import kernel_op, needs_gradient, public_op
 
@@ -148,6 +148,7 @@ def moments(data: Observations) -> tuple[Tensor, Tensor]:
     """Return the mean minus `data.origin()`, and the covariance. For uint8 they are float64."""
     x, shares, correction = data
     *batch, n, d = x.shape
+    check_fits("the covariance", x.numel() // n * d, x)
     obstacle = "the weights need a gradient" if needs_gradient(shares) else None
     if not runs_kernel(
         "covariance",

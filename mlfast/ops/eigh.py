@@ -12,7 +12,7 @@ from mlfast.kernels.eigh_sign import TIE_IN_EPS
 from mlfast.kernels.gpu import eigh as gpu_kernels
 from mlfast.ops import cusolver
 from mlfast.ops.backends import is_transformed, on_gpu, runs_kernel
-from mlfast.ops.checks import check_floating, check_tensors, is_readable
+from mlfast.ops.checks import check_fits, check_floating, check_tensors, is_readable
 from mlfast.ops.precision import full_precision, is_autocast, working_dtype
 from mlfast.ops.registry import kernel_op, needs_gradient, public_op
 
@@ -202,6 +202,7 @@ def check_square(A: Tensor) -> None:
     check_tensors(A=A)
     if A.ndim < 2 or A.shape[-1] != A.shape[-2]:
         raise ValueError(f"A must be square matrices, (..., n, n), got {tuple(A.shape)}")
+    check_fits("the eigenproblem", A.numel(), A)
 
 
 def _lower(A: Tensor, UPLO: str) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from mlfast.kernels.gpu import eigh as gpu_kernels
 from mlfast.ops.backends import on_gpu, runs_kernel
-from mlfast.ops.checks import check_count, is_readable
+from mlfast.ops.checks import check_count, check_fits, is_readable
 from mlfast.ops.covariance import Observations, check_observations, moments
 from mlfast.ops.eigh import eigh, leading_signs
 from mlfast.ops.precision import full_precision, result_dtype, working_dtype
@@ -121,6 +121,7 @@ def through_gram_matrix(data: Observations, k: int) -> tuple[Tensor, Tensor, Ten
     digits for the k-th variance, or that cannot be known, the results are float64.
     """
     x, shares, correction = data
+    check_fits("the Gram matrix", 2 * x.numel() // x.shape[-1] * x.shape[-2], x)
     if working_dtype(x) == torch.float32 and is_readable(x.detach()):
         results = _solve_gram_matrix(data._replace(x=x.float()), k)
         if not (results[1][..., -1] < _FLOAT32_RANGE * results[1][..., 0]).any():

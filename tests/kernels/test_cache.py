@@ -1,4 +1,5 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.backends import ROOT, run_python
 
@@ -40,3 +41,12 @@ def test_cache_is_used_until_it_is_damaged_or_a_helper_changes(tmp_path):
 def test_kernels_run_with_nowhere_to_cache(tmp_path):
     (tmp_path / "file").touch()  # unlike permissions, this stops root too
     assert compilations(tmp_path / "file" / "cache") == 1
+
+
+def test_processes_fill_a_cold_cache_together(tmp_path):
+    with ThreadPoolExecutor(3) as pool:
+        assert sum(pool.map(compilations, [tmp_path] * 3)) >= 1
+    assert [path.suffix for path in (tmp_path / "mlfast").rglob("*") if path.is_file()] == [
+        ".kernel"
+    ]
+    assert compilations(tmp_path) == 0

@@ -46,7 +46,7 @@ class Op:
 # Convolution
 
 
-def _conv(images, channels, filters, size, kernel=(3, 3), bias=True, residual=False, **options):
+def conv(images, channels, filters, size, kernel=(3, 3), bias=True, residual=False, **options):
     tensors = {
         "input": randn(images, channels, *size),
         "weight": randn(filters, channels, *kernel) / math.sqrt(channels * math.prod(kernel)),
@@ -85,35 +85,35 @@ def conv_kinks(pool=None, pool_size=2, margin=1e-4, **arguments):
 
 
 _CONV = {
-    "tiny": lambda: _conv(2, 8, 2, (4, 5), padding=1, pool="max", residual=True),
-    "winograd": lambda: _conv(3, 16, 32, (12, 16), padding=1),
-    "odd sizes": lambda: _conv(2, 19, 21, (13, 38), padding=(0, 1), bias=False),
-    "one pixel": lambda: _conv(5, 8, 8, (1, 1), padding=1),
-    "wide padding": lambda: _conv(2, 9, 7, (5, 6), padding=3),
-    "channel groups": lambda: _conv(1, 70, 133, (6, 7), padding=1, pool="avg"),
-    "many strips": lambda: _conv(40, 8, 16, (15, 15), padding=1, pool="max"),
-    "residual": lambda: _conv(2, 8, 24, (9, 9), padding=1, residual=True),
-    "large pool": lambda: _conv(2, 8, 8, (11, 11), pool="max", pool_size=(3, 2)),
-    "5 x 5": lambda: _conv(3, 28, 20, (9, 37), (5, 5), padding=2, pool="max"),
-    "5 x 5, narrow": lambda: _conv(2, 24, 8, (7, 6), (5, 5)),
-    "5 x 5, few channels": lambda: _conv(3, 6, 16, (14, 14), (5, 5), padding=2, pool="max"),
-    "first layer": lambda: _conv(20, 1, 32, (28, 28), padding=1, pool="max"),
-    "strided": lambda: _conv(2, 3, 20, (30, 75), (7, 5), stride=(2, 3), padding=(3, 1), pool="avg"),
-    "same, even kernel": lambda: _conv(2, 2, 5, (6, 7), (2, 4), padding="same"),
+    "tiny": lambda: conv(2, 8, 2, (4, 5), padding=1, pool="max", residual=True),
+    "winograd": lambda: conv(3, 16, 32, (12, 16), padding=1),
+    "odd sizes": lambda: conv(2, 19, 21, (13, 38), padding=(0, 1), bias=False),
+    "one pixel": lambda: conv(5, 8, 8, (1, 1), padding=1),
+    "wide padding": lambda: conv(2, 9, 7, (5, 6), padding=3),
+    "channel groups": lambda: conv(1, 70, 133, (6, 7), padding=1, pool="avg"),
+    "many strips": lambda: conv(40, 8, 16, (15, 15), padding=1, pool="max"),
+    "residual": lambda: conv(2, 8, 24, (9, 9), padding=1, residual=True),
+    "large pool": lambda: conv(2, 8, 8, (11, 11), pool="max", pool_size=(3, 2)),
+    "5 x 5": lambda: conv(3, 28, 20, (9, 37), (5, 5), padding=2, pool="max"),
+    "5 x 5, narrow": lambda: conv(2, 24, 8, (7, 6), (5, 5)),
+    "5 x 5, few channels": lambda: conv(3, 6, 16, (14, 14), (5, 5), padding=2, pool="max"),
+    "first layer": lambda: conv(20, 1, 32, (28, 28), padding=1, pool="max"),
+    "strided": lambda: conv(2, 3, 20, (30, 75), (7, 5), stride=(2, 3), padding=(3, 1), pool="avg"),
+    "same, even kernel": lambda: conv(2, 2, 5, (6, 7), (2, 4), padding="same"),
 }
 
 
 _PLAIN_CONV = {
-    "tiny": lambda: _conv(2, 8, 3, (4, 5), padding=1),
-    "winograd": lambda: _conv(3, 20, 40, (12, 9), padding=1, bias=False),
-    "few tiles": lambda: _conv(1, 33, 100, (7, 7), padding=1),
-    "first layer": lambda: _conv(2, 3, 20, (9, 70), (5, 5), padding=2),
-    "1 x 1": lambda: _conv(2, 70, 20, (5, 5), (1, 1)),
+    "tiny": lambda: conv(2, 8, 3, (4, 5), padding=1),
+    "winograd": lambda: conv(3, 20, 40, (12, 9), padding=1, bias=False),
+    "few tiles": lambda: conv(1, 33, 100, (7, 7), padding=1),
+    "first layer": lambda: conv(2, 3, 20, (9, 70), (5, 5), padding=2),
+    "1 x 1": lambda: conv(2, 70, 20, (5, 5), (1, 1)),
 }
 
 
 def _signal(*sizes, length, kernel, **options):
-    tensors = _conv(*sizes, (1, length), (1, kernel)).tensors
+    tensors = conv(*sizes, (1, length), (1, kernel)).tensors
     return Sample({key: t.squeeze(2) if t.ndim == 4 else t for key, t in tensors.items()}, options)
 
 
@@ -136,7 +136,7 @@ _CONV_1D = {
 # Covariance, eigensolver, PCA
 
 
-def _observations(*shape, weighted=False, spikes=1, **options):
+def observations(*shape, weighted=False, spikes=1, **options):
     tensors = {"x": randn(*shape) * 0.7 ** torch.arange(shape[-1]).clamp(max=8) + 3}
     tensors["x"][..., :3] *= spikes
     if weighted:
@@ -173,38 +173,38 @@ def _stock_pca(x, k, weights=None):
 def with_spectrum(values):
     """Symmetric matrices with these eigenvalues, (..., n), and random eigenvectors."""
     basis = torch.linalg.qr(randn(*values.shape, values.shape[-1])).Q
-    matrices = basis * values[..., None, :] @ basis.mT
-    return (matrices + matrices.mT) / 2
+    product = basis * values[..., None, :] @ basis.mT
+    return (product + product.mT) / 2
 
 
-def _matrices(*shape, **options):
+def matrices(*shape, **options):
     values = torch.arange(shape[-1]) - 1.5 + 0.3 * torch.rand(shape, dtype=torch.float64)
     return Sample({"A": with_spectrum(values)}, options)
 
 
 _COVARIANCE = {
-    "tiny": lambda: _observations(2, 5, 3),
-    "many small": lambda: _observations(75, 32, 3),
-    "small, weighted": lambda: _observations(40, 9, 8, weighted=True),
-    "whole panels": lambda: _observations(2, 200, 32),
-    "one column": lambda: _observations(3, 9, 1),
-    "batch axes": lambda: _observations(3, 2, 40, 22, correction=0),
-    "chunks": lambda: _observations(2, 300, 37),
-    "segments": lambda: _observations(1, 9000, 5),
-    "many panels": lambda: _observations(1, 140, 150),
-    "weighted": lambda: _observations(2, 4200, 18, weighted=True),
+    "tiny": lambda: observations(2, 5, 3),
+    "many small": lambda: observations(75, 32, 3),
+    "small, weighted": lambda: observations(40, 9, 8, weighted=True),
+    "whole panels": lambda: observations(2, 200, 32),
+    "one column": lambda: observations(3, 9, 1),
+    "batch axes": lambda: observations(3, 2, 40, 22, correction=0),
+    "chunks": lambda: observations(2, 300, 37),
+    "segments": lambda: observations(1, 9000, 5),
+    "many panels": lambda: observations(1, 140, 150),
+    "weighted": lambda: observations(2, 4200, 18, weighted=True),
 }
 _EIGH = {
-    "tiny": lambda: _matrices(2, 3),
-    "1 x 1": lambda: _matrices(5, 1),
-    "2 x 2": lambda: _matrices(70, 2),
-    "batch axes": lambda: _matrices(3, 13, 4, UPLO="U"),
-    "17 x 17": lambda: _matrices(35, 17),
-    "40 x 40": lambda: _matrices(3, 40),
+    "tiny": lambda: matrices(2, 3),
+    "1 x 1": lambda: matrices(5, 1),
+    "2 x 2": lambda: matrices(70, 2),
+    "batch axes": lambda: matrices(3, 13, 4, UPLO="U"),
+    "17 x 17": lambda: matrices(35, 17),
+    "40 x 40": lambda: matrices(3, 40),
 }
 
 
-def _positive(*shape, **options):
+def positive(*shape, **options):
     values = (torch.arange(shape[-1]) + 1 + 0.3 * torch.rand(shape, dtype=torch.float64)) / shape[
         -1
     ]
@@ -221,30 +221,30 @@ def _stock_matrix_function(function):
 
 def _positive_samples(**options):
     return {
-        "tiny": lambda: _positive(2, 3, **options),
-        "batch axes": lambda: _positive(3, 7, 5, **options),
-        "22 x 22": lambda: _positive(9, 22, **options),
+        "tiny": lambda: positive(2, 3, **options),
+        "batch axes": lambda: positive(3, 7, 5, **options),
+        "22 x 22": lambda: positive(9, 22, **options),
     }
 
 
 _POSITIVE, _CLAMPED = _positive_samples(), _positive_samples(min=0.5)
 _PCA = {
-    "tiny": lambda: _observations(2, 7, 3, k=2),
-    "tall": lambda: _observations(4, 200, 20, k=3),
-    "few of many": lambda: _observations(2, 400, 131, k=3),
-    "wide, many rows": lambda: _observations(1, 130, 700, k=2, spikes=30),
-    "wide": lambda: _observations(3, 12, 30, k=2),
-    "weighted": lambda: _observations(3, 50, 6, weighted=True, k=6),
-    "point clouds": lambda: _observations(5, 9, 33, 3, k=3),
-    "point clouds, weighted": lambda: _observations(37, 20, 4, weighted=True, k=1),
-    "wide, weighted": lambda: _observations(3, 10, 14, weighted=True, k=2),
+    "tiny": lambda: observations(2, 7, 3, k=2),
+    "tall": lambda: observations(4, 200, 20, k=3),
+    "few of many": lambda: observations(2, 400, 131, k=3),
+    "wide, many rows": lambda: observations(1, 130, 700, k=2, spikes=30),
+    "wide": lambda: observations(3, 12, 30, k=2),
+    "weighted": lambda: observations(3, 50, 6, weighted=True, k=6),
+    "point clouds": lambda: observations(5, 9, 33, 3, k=3),
+    "point clouds, weighted": lambda: observations(37, 20, 4, weighted=True, k=1),
+    "wide, weighted": lambda: observations(3, 10, 14, weighted=True, k=2),
 }
 
 
 # Restricted Boltzmann machines
 
 
-def _rbm(*shape, grey=False, **options):
+def rbm(*shape, grey=False, **options):
     *batch, n_visible, n_hidden = shape
     visible = torch.rand(*batch, n_visible, dtype=torch.float64)
     tensors = {
@@ -266,26 +266,26 @@ def _stock_free_energy(visible, weight, visible_bias, hidden_bias, units="bernou
 
 
 def _rbm_samples(**options):
-    rbm = functools.partial(_rbm, **options)
+    make = functools.partial(rbm, **options)
     return {
-        "tiny": lambda: rbm(3, 5, 4, grey=True),
-        "one unit": lambda: rbm(9, 1, 1),
-        "whole groups": lambda: rbm(70, 128, 64),
-        "ragged groups": lambda: rbm(5, 3, 130, 67),
-        "grey": lambda: rbm(33, 100, 20, grey=True),
+        "tiny": lambda: make(3, 5, 4, grey=True),
+        "one unit": lambda: make(9, 1, 1),
+        "whole groups": lambda: make(70, 128, 64),
+        "ragged groups": lambda: make(5, 3, 130, 67),
+        "grey": lambda: make(33, 100, 20, grey=True),
     }
 
 
 def _potts_chains():
-    sample = _rbm(40, 147, 9, steps=3, units="potts", n_states=7)
+    sample = rbm(40, 147, 9, steps=3, units="potts", n_states=7)
     sample.tensors["visible"] = F.one_hot(torch.randint(7, (40, 21)), 7).flatten(1).double()
     return sample
 
 
 _OTHER_CHAINS = {
-    "past a refresh": lambda: _rbm(4, 70, 66, grey=True, steps=19, beta=torch.rand(4)),
-    "clamped": lambda: _rbm(70, 90, 9, grey=True, steps=3, clamp=torch.rand(70, 90) < 0.5),
-    "gaussian": lambda: _rbm(40, 90, 9, steps=3, units="gaussian", beta=0.5),
+    "past a refresh": lambda: rbm(4, 70, 66, grey=True, steps=19, beta=torch.rand(4)),
+    "clamped": lambda: rbm(70, 90, 9, grey=True, steps=3, clamp=torch.rand(70, 90) < 0.5),
+    "gaussian": lambda: rbm(40, 90, 9, steps=3, units="gaussian", beta=0.5),
     "potts": _potts_chains,
 }
 
@@ -313,7 +313,7 @@ OPS = [
     Op("gibbs", _rbm_samples(steps=2) | _OTHER_CHAINS, is_random=True, gpu="triton"),
     Op(
         "free_energy",
-        _rbm_samples() | {"gaussian": lambda: _rbm(9, 70, 5, units="gaussian")},
+        _rbm_samples() | {"gaussian": lambda: rbm(9, 70, 5, units="gaussian")},
         _stock_free_energy,
     ),
 ]

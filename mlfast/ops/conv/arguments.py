@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mlfast.ops.checks import (
     check_count,
+    check_fits,
     check_floating,
     check_same_dtype,
     check_shape,
@@ -113,6 +114,9 @@ def check_convolution(
             f"input must cover the {reach[0] + 1} x {reach[1] + 1} kernel, "
             f"got {height} x {width} with padding {padding}"
         )
+    images = input.shape[0] if input.ndim == 4 else 1
+    # A quarter, as the kernels may pool it before it is stored.
+    check_fits("the convolution", images * weight.shape[0] * size[0] * size[1] // 4, input)
     return Options(stride, padding, extra, dilation, groups, size)
 
 

@@ -9,7 +9,7 @@ from mlfast.kernels.gibbs_noise import COUNTERS_PER_DRAW, DRAW, NOISE_BITS
 from mlfast.kernels.philox import WORD, philox
 from mlfast.kernels.sizes import ceil_div
 from mlfast.ops.backends import on_gpu, runs_kernel
-from mlfast.ops.checks import check_count, check_real, check_tensors, check_values
+from mlfast.ops.checks import check_count, check_fits, check_real, check_tensors, check_values
 from mlfast.ops.precision import full_precision
 from mlfast.ops.rbm.arguments import check_arguments
 from mlfast.ops.rbm.units import BERNOULLI, Units, check_units
@@ -185,6 +185,7 @@ def gibbs(
         t.detach() for t in check_arguments(visible, weight, visible_bias, hidden_bias)
     )
     steps, kind = check_count("steps", steps, 1), check_units(units, n_states, w.shape[0])
+    check_fits("the chains' state", rows.shape[0] * sum(w.shape), w)
     mask = None if clamp is None else _check_clamp(clamp, visible, kind)
     betas = None if beta is None else _check_beta(beta, visible, w, kind)
     kind.check_values("visible", rows)

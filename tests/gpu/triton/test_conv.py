@@ -10,7 +10,7 @@ from mlfast.kernels.gpu.conv import passes
 from tests.accuracy import TOLERANCE, assert_identical, assert_near
 from tests.backends import on_backend
 from tests.gpu.triton.tensors import spread_out
-from tests.ops.samples import _conv as layer
+from tests.ops.samples import conv as layer
 from tests.ops.samples import conv_kinks, stock_conv2d_relu
 
 PLANAR, INTERLEAVED = torch.contiguous_format, torch.channels_last

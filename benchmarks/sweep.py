@@ -1,0 +1,124 @@
+"""Times every public interface against its peer on random inputs that nobody tuned for.
+
+Usage: python -m benchmarks.sweep [--seed 0] [--draws 10] [--only NAME]
+
+Each case is timed with one thread and with all. `--splits` times nothing, and reports instead how
+evenly our kernels' tasks would fill 16 and 64 threads.
+"""
+
+import argparse
+import functools
+import math
+import random
+import statistics
+import time
+from unittest import mock
+
+import torch
+
+from benchmarks.race import peak_memory
+from benchmarks.sweep_cases import CASES
+from mlfast.kernels.cpu import threads
+from mlfast.kernels.sizes import ceil_div
+
+SLOWEST_RATIO = 0.95  # for calls over a millisecond
+MOST_OVERHEAD = 25e-6  # for tiny calls
+_TINY = 100e-6
+_SECONDS = 0.25
+
+
+def _medians(*runs):
+    """Take turns until the time is up."""
+    times, end = [[] for _ in runs], time.perf_counter() + _SECONDS
+    while time.perf_counter() < end or len(times[0]) < 3:
+        for run, seconds in zip(runs, times, strict=True):
+            turn_end = time.perf_counter() + _SECONDS / 25
+            while (start := time.perf_counter()) < turn_end:
+                run()
+                seconds.append(time.perf_counter() - start)
+    return list(map(statistics.median, times))
+
+
+def _misses(ours, theirs):
+    if ours > 1e-3:
+        return theirs / ours < SLOWEST_RATIO
+    return theirs < _TINY and ours - theirs > MOST_OVERHEAD
+
+
+def _cases(name, seed, draws):
+    for draw in range(draws):
+        torch.manual_seed(draw)
+        # The first draw is the smallest, and the rest are spread evenly over the sizes' logarithm.
+        yield CASES[name](random.Random(f"{name} {seed} {draw}"), draw / max(draws - 1, 1))
+
+
+def time_cases(name, seed, draws):
+    """Print each miss, and return the interface's row of the table."""
+    ratios, overheads, memory, everything = [], [], [], torch.get_num_threads()
+    for label, *runs in _cases(name, seed, draws):
+        for count in sorted({1, everything}):
+            torch.set_num_threads(count)
+            for run in runs:
+                run()
+            ours, theirs = _medians(*runs)
+            if _misses(ours, theirs):  # once may be noise
+                ours, theirs = max((ours, theirs), _medians(*runs), key=lambda t: t[1] / t[0])
+            if _misses(ours, theirs):
+                print(
+                    f"{name} {label}, {count} thread(s): {1e3 * ours:.3f} / {1e3 * theirs:.3f} ms"
+                )
+            ratios += [theirs / ours] * (max(ours, theirs) > 1e-3)
+            overheads += [ours - theirs] * (theirs < _TINY)
+        if ours > 0.02:
+            memory.append(max(peak_memory(runs[0]), 2**24) / max(peak_memory(runs[1]), 2**24))
+    cells = (
+        f"{min(ratios):.2f}× | {statistics.geometric_mean(ratios):.1f}×" if ratios else "|",
+        f"{1e6 * max(overheads):+.0f} µs" if overheads else "",
+        f"{max(memory):.1f}×" if memory else "",
+    )
+    return f"| {name} | {' | '.join(cells)} |"
+
+
+def _usable_share(run, count):
+    """The kernels' estimated work, over the time they would take on `count` threads times that."""
+    jobs, start = [], threads.Job.run
+
+    def note(job, addresses):
+        if job.cost < threads.BETWEEN_SIGNALS:  # a team's phases cannot be seen from here
+            jobs.append((job.tasks * job.cost, ceil_div(job.tasks, job.workers) * job.cost))
+        start(job, addresses)
+
+    torch.set_num_threads(count)
+    with mock.patch.object(threads.Job, "run", note):
+        run()
+    work, span = map(sum, zip((0, 0), *jobs, strict=True))
+    return work / (count * span) if work > count * 2**22 else math.nan
+
+
+def split_cases(name, seed, draws):
+    """Print each poor split, and return the interface's row of the table."""
+    shares = {16: [], 64: []}
+    for label, ours, _ in _cases(name, seed, draws):
+        for count, found in shares.items():
+            if (share := _usable_share(ours, count)) < 0.5:
+                print(f"{name} {label}: keeps {share:.0%} of {count} threads busy")
+            found.extend([] if math.isnan(share) else [share])
+    cells = (f"{min(s):.0%} | {statistics.median(s):.0%}" if s else "|" for s in shares.values())
+    return f"| {name} | {' | '.join(cells)} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--draws", type=int, default=10)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--splits", action="store_true")
+    options = parser.parse_args()
+    measure = functools.partial(
+        split_cases if options.splits else time_cases, seed=options.seed, draws=options.draws
+    )
+    print(*map(measure, options.only), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
