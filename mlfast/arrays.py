@@ -16,11 +16,20 @@ def can_share(array: np.ndarray) -> bool:
     )
 
 
+def _is_table_of_numbers(values: Any) -> bool:
+    """NumPy makes objects of a DataFrame that mixes booleans or nullable columns with others."""
+    return hasattr(values, "iloc") and all(kind.kind in "biuf" for kind in np.ravel(values.dtypes))
+
+
 def as_tensor(name: str, values: Any) -> Tensor:
     """Convert an array, a list or a DataFrame, for reading only: memory is shared if it can be."""
     if isinstance(values, Tensor):
         return values.detach()
+    if np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked values: fill them or drop their rows")
     array = np.asarray(values)
+    if array.dtype == object and _is_table_of_numbers(values):
+        array = values.to_numpy(np.float64, na_value=np.nan)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")
     if not can_share(array):

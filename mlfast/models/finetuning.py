@@ -14,6 +14,8 @@ from mlfast.training.learner import evaluating
 from mlfast.training.loop import Callback
 from mlfast.training.objective import LOSSES, Objective
 
+_OUTPUT_ACTIVATIONS = (nn.Sigmoid, nn.Softmax, nn.LogSoftmax)
+
 
 def _size(module: nn.Module) -> int:
     return len(list(module.parameters()))
@@ -37,6 +39,14 @@ def _last_linear(backbone: nn.Module) -> tuple[str, int]:
             "backbone has no Linear layer to replace: pass the in_features that it outputs"
         )
     return layers[-1][0], layers[-1][1].in_features
+
+
+def _remove_head(backbone: nn.Module, name: str) -> None:
+    """With the activation that may follow it, as the new head must give logits."""
+    backbone.set_submodule(name, nn.Identity())
+    parent = backbone.get_submodule(name.rpartition(".")[0])
+    if isinstance(parent, nn.Sequential) and isinstance(parent[-1], _OUTPUT_ACTIVATIONS):
+        parent[-1] = nn.Identity()
 
 
 class _Pooled(nn.Module):
@@ -75,10 +85,10 @@ class Transfer(nn.Module):
                 "in_features": in_features,
                 "lr_factor": lr_factor,
             }
-        self.lr_factor, body = lr_factor, copy.deepcopy(backbone)
+        self.lr_factor, self._is_checked, body = lr_factor, False, copy.deepcopy(backbone)
         if in_features is None:
             self.network, (self._head_name, in_features) = body, _last_linear(body)
-            body.set_submodule(self._head_name, nn.Identity())
+            _remove_head(body, self._head_name)
         else:
             self.network = nn.Sequential(body, _Pooled(in_features), nn.Identity())
             self._head_name = "2"
@@ -95,13 +105,25 @@ class Transfer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the logits."""
-        logits = self.network(x)
-        if not isinstance(logits, Tensor) or logits.shape[1:] != self.head.bias.shape:
+        if not self._is_checked and not torch.compiler.is_compiling():
+            self._check_head(x[:2])
+        return self.network(x)
+
+    def _check_head(self, x: Tensor) -> None:
+        """Require that the network passes on the head's logits, or their `log_softmax`."""
+        count = self.head.out_features
+        logits = torch.linspace(-1, 1, count).to(self.head.bias).expand(len(x), -1)
+        with self.head.register_forward_hook(lambda *_: logits.clone()), evaluating(self):
+            out = self.network(x.clone())
+        allowed = (logits, logits.log_softmax(1))[: min(count, 2)]
+        self._is_checked = getattr(out, "shape", None) == logits.shape and any(
+            out.to(logits).allclose(expected, atol=0.05) for expected in allowed
+        )
+        if not self._is_checked:
             raise ValueError(
-                f"the backbone's last Linear layer, {self._head_name}, is not its head: "
-                "pass in_features to put the head after its output"
+                f"the backbone's last Linear layer, {self._head_name}, is not its head: remove "
+                "what follows it, or pass in_features to put the head after the backbone's output"
             )
-        return logits
 
     def unfreeze(self, stages: int | None = None) -> Self:
         """Train the head and this many of `stages`, by default all, and freeze the rest."""

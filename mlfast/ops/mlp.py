@@ -1,6 +1,7 @@
 """Fused training steps for a stack of linear layers. The reference is autograd and torch.optim."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -17,6 +18,7 @@ from mlfast.ops.registry import kernel_op
 Steps: TypeAlias = Callable[[Tensor, list[int]], tuple[Tensor, Tensor]]
 
 _UNSUPPORTED = ("amsgrad", "maximize", "nesterov", "dampening", "differentiable", "capturable")
+_MOST_ROWS = 4096  # the kernel pads each row, which for a whole table would take much memory
 _MOST_PRODUCTS = 10**8  # rows times weights: above it, a step is all matrix products in torch too
 
 
@@ -124,6 +126,12 @@ def _take_steps(
 ) -> tuple[Tensor, Tensor]:
     if int(rows.min()) < 0 or int(rows.max()) >= len(x):
         raise IndexError(f"the sampler must give rows from 0 to {len(x) - 1}")
+    lowest, highest = y.index_select(
+        0, rows
+    ).aminmax()  # the kernel trusts them, and a callback may have written
+    classes = max(2, len(parameters[-1]))
+    if lowest < 0 or highest >= classes:
+        raise ValueError(f"y must be labels below {classes}, got {lowest} to {highest}")
     moments, rules = _RULES[type(optimizer)](optimizer, parameters, len(sizes))
     for parameter in parameters:
         parameter.grad = None
@@ -145,13 +153,17 @@ def fused_steps(
 ) -> Steps | None:
     """Return a function that trains on cross-entropy, or None if autograd must or is faster.
 
-    `parameters` are each layer's weight and bias in turn. The layers' shapes, `x` and the labels
-    `y` must be known to fit. `obstacle` is the model's reason not to fuse, if it has one.
+    `parameters` are each layer's weight and bias in turn. `obstacle` is the model's reason not to
+    fuse, if it has one.
     """
     obstacle = obstacle or _obstacle(optimizer, parameters)
     if len({tensor.dtype for tensor in (x, *parameters)}) > 1:
         obstacle = "the layers' dtypes differ"
-    wins = batch_size * sum(map(Tensor.numel, parameters)) <= _MOST_PRODUCTS
+    widths = [x[0].numel(), *map(len, parameters[1::2])]
+    if [p.shape[::-1] for p in parameters[::2]] != list(itertools.pairwise(widths)):
+        obstacle = "the layers' shapes do not fit"
+    products = batch_size * sum(map(Tensor.numel, parameters))
+    wins = batch_size <= _MOST_ROWS and products <= _MOST_PRODUCTS
     if not runs_kernel("MLP step", x, *parameters, wins=wins, obstacle=obstacle):
         return None
     return functools.partial(

@@ -63,7 +63,7 @@ class Encoder:
     def _add_tensor(self, tensor: Tensor) -> tuple[str, list[int]]:
         """Return its name, and the order of its axes in memory."""
         order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-        dense = tensor.detach().cpu().permute(order).contiguous()
+        dense = tensor.detach().cpu().resolve_conj().resolve_neg().permute(order).contiguous()
         address = dense.untyped_storage().data_ptr()
         if address in self._storages:  # safetensors refuses shared memory
             dense = dense.clone()

@@ -73,7 +73,8 @@ def _without_weights(kind: type, config: Any) -> nn.Module:
 
 def _structure(module: nn.Module) -> Any:
     shapes = {key: tensor.shape for key, tensor in module.state_dict().items()}
-    return repr(module), shapes, len(list(module.parameters()))
+    is_patched = any("forward" in vars(member) for member in module.modules())
+    return repr(module), shapes, is_patched, len(list(module.parameters()))
 
 
 def _matches_config(module: nn.Module) -> bool:

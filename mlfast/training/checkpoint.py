@@ -2,7 +2,6 @@
 
 import os
 import random
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +10,12 @@ import torch
 from torch import nn
 
 from mlfast import storage
+from mlfast.training import fingerprints
 from mlfast.training.data import Data, InMemory
 from mlfast.training.learner import Learner
 from mlfast.training.standings import Standings
 
 _KIND = "training checkpoint"
-
-
-def _architecture(model: nn.Module) -> int:
-    layers = [type(module).__name__ for module in model.modules()]
-    tensors = [(p.shape, p.dtype) for p in (*model.parameters(), *model.buffers())]
-    return zlib.crc32(repr((layers, tensors)).encode())
 
 
 def _trained(model: nn.Module) -> list[bool]:
@@ -83,7 +77,7 @@ class Checkpoint:
         self.randomness = _Randomness(learner.model, train, validation)
         self.trained_at_start = _trained(learner.model)
         self.settings = learner.settings() | {
-            "model": _architecture(learner.model),
+            "model": fingerprints.of_layers(learner.model),
             "training data or batch size": train.fingerprint(),
             "validation data": None if validation is None else validation.fingerprint(),
             "monitored metric": (standings.rule.monitor, standings.rule.sign),
@@ -122,6 +116,14 @@ class Checkpoint:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             storage.save(content, self.path)
 
+    def _has_the_frozen_weights(self, saved: dict[str, Any]) -> bool:
+        named = zip(self.learner.model.named_parameters(), *saved["trained"], strict=True)
+        return all(
+            saved["model"].get(name, parameter).cpu().equal(parameter.cpu())
+            for (name, parameter), *was_trained in named
+            if not any(was_trained)
+        )
+
     def _read(self) -> dict[str, Any] | None:
         if not self.path.exists():
             return None
@@ -135,9 +137,12 @@ class Checkpoint:
         ]
         if not different and self.trained_at_start not in saved["trained"]:
             different = ["set of frozen parameters"]
+        if not different and not self._has_the_frozen_weights(saved):
+            different = ["backbone or other frozen weights"]
         if different:
             raise ValueError(
                 f"{self.path} is the checkpoint of another run, with a different "
-                f"{' and '.join(different)}: name another file, or delete this one"
+                f"{' and '.join(different)}: name another file. To start from this one's "
+                "weights, load `mlfast.load(path)['model']` into the model"
             )
         return saved

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def _is_binary(logits: Tensor) -> bool:
-    return logits.ndim == 1 or logits.shape[1] == 1
+    return logits.ndim <= 1 or logits.shape[1] == 1
 
 
 def class_count(logits: Tensor) -> int:
@@ -21,24 +21,26 @@ def are_labels(targets: Tensor) -> bool:
 
 def label_shape(logits: Tensor) -> tuple[int, ...]:
     """The shape of the labels for these logits."""
-    return (logits.shape[0], *logits.shape[2:])
+    return (*logits.shape[:1], *logits.shape[2:])
 
 
-def check_labels(labels: Tensor, logits: Tensor) -> None:
-    """Require labels that name one of the classes of `logits`."""
+def check_labels(labels: Tensor, logits: Tensor, ignored: int | None = None) -> None:
+    """Require labels that name one of the classes of `logits`, or are `ignored`."""
     if not are_labels(labels):
         raise ValueError(
             f"y must be integer labels for the default loss, got {labels.dtype}: "
             "convert them, or name a loss such as loss='mse'"
         )
     classes = class_count(logits)
-    lowest, highest = map(int, labels.long().aminmax())
+    labels = labels.long() if ignored is None else labels.long().where(labels.long() != ignored, 0)
+    lowest, highest = map(int, labels.aminmax())
     if lowest < 0 or highest >= classes:
         raise ValueError(f"y must be labels from 0 to {classes - 1}, got {lowest} to {highest}")
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """The mean negative log-likelihood of `labels`, which are int64."""
+    logits = torch.atleast_1d(logits) if logits.ndim == 0 else logits  # one row, squeezed
     if logits.ndim == 2 and labels.ndim == 1 and logits.shape[1] > 1:
         return F.cross_entropy(logits, labels)
     if labels.squeeze().shape != tuple(size for size in label_shape(logits) if size != 1):

@@ -1,17 +1,24 @@
 """Turns arrays, tensors, Datasets and DataLoaders into batches on the model's device."""
 
-import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+)
 from torch.utils.data.dataloader import default_collate
 
 from mlfast.arrays import as_tensor, check_finite
+from mlfast.training import fingerprints
 from mlfast.training.datasets import whole_columns
 from mlfast.training.processes import ALONE, Processes
 from mlfast.training.sampling import EvenBatches, SampledBatches, Sampling
@@ -85,11 +92,9 @@ class InMemory:
 
     def fingerprint(self) -> Any:
         """What tells this data from other data."""
-        checksum = 0
-        for column in self.columns:
-            for block in column.split(1 + (1 << 20) // (1 + column[0].numel())):
-                checksum = zlib.crc32(block.cpu().ravel().view(torch.uint8).numpy(), checksum)
-        return self.sampling.batch_size, len(self), checksum
+        sampler = getattr(self.sampling, "batch_sampler", None)
+        sizes = self.sampling.batch_size, len(self)
+        return sizes, fingerprints.of_tensors(self.columns), fingerprints.of_selection(sampler)
 
 
 @dataclass(frozen=True)
@@ -105,20 +110,26 @@ class OnDemand:
 
     def batches(self, processes: Processes = ALONE, epoch: int = 0) -> Iterator[Batch]:
         """Go through the data once."""
-        if isinstance(self.loader.sampler, DistributedSampler):
-            self.loader.sampler.set_epoch(epoch)
+        if isinstance(sampler := _sampler(self.loader), DistributedSampler):
+            sampler.set_epoch(epoch)
         elif self.sampling is not None or processes.count > 1:
             yield from self._planned(processes)
             return
         for batch in self.loader:
-            yield Batch(self.columns.read(batch), 1 / processes.count)
+            yield Batch(self._read(batch), 1 / processes.count)
+
+    def _read(self, batch: Any) -> Sequence[Tensor]:
+        if isinstance(batch, list) and self.loader.collate_fn is default_collate:
+            # Collating turns rows that are lists into a list of columns.
+            batch = [torch.stack(part, 1) if _are_tensors(part) else part for part in batch]
+        return self.columns.read(batch)
 
     def _planned(self, processes: Processes) -> Iterator[Batch]:
         loader = self.loader
-        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+        if isinstance(loader.dataset, IterableDataset) or not _has_stock_sampler(loader):
             raise ValueError(
-                "several processes cannot share a stream: pass arrays, a Dataset that can be "
-                "indexed, or a DataLoader with a DistributedSampler"
+                "several processes cannot share a stream or a custom sampler, which may be each "
+                "one's own part: pass arrays, a Dataset, or a DataLoader with a DistributedSampler"
             )
         sampling = SampledBatches(loader.batch_sampler) if self.sampling is None else self.sampling
         shares = deque[float]()
@@ -133,25 +144,49 @@ class OnDemand:
         kept = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator")
         settings = {name: getattr(loader, name) for name in (*kept, "multiprocessing_context")}
         for batch in DataLoader(loader.dataset, batch_sampler=batches(), **settings):
-            yield Batch(self.columns.read(batch), shares.popleft())
+            yield Batch(self._read(batch), shares.popleft())
 
     def fingerprint(self) -> Any:
         """What tells this data from other data, without reading it."""
         dataset: Any = self.loader.dataset
-        return None if isinstance(dataset, IterableDataset) else (len(self), len(dataset))
+        if isinstance(dataset, IterableDataset):
+            return None
+        subset = dataset if isinstance(dataset, Subset) else None
+        return (
+            len(self),
+            len(dataset),
+            *map(fingerprints.of_selection, (subset, self.loader.batch_sampler)),
+        )
 
 
 Data: TypeAlias = InMemory | OnDemand
+
+
+def _are_tensors(part: Any) -> bool:
+    return isinstance(part, list) and bool(part) and all(isinstance(p, Tensor) for p in part)
+
+
+def _sampler(loader: DataLoader[Any]) -> Any:
+    return getattr(loader.batch_sampler, "sampler", loader.sampler)
+
+
+def _has_stock_sampler(loader: DataLoader[Any]) -> bool:
+    """Whether it is a list of rows, or one of torch's that know nothing of processes."""
+    sampler = _sampler(loader)
+    is_stock = isinstance(sampler, Sequence) or type(sampler).__module__ == BatchSampler.__module__
+    return is_stock and type(loader.batch_sampler) is BatchSampler
 
 
 def _only_indexes(loader: DataLoader[Any]) -> bool:
     return (
         type(loader) is DataLoader
         and loader.collate_fn is default_collate
-        and type(loader.batch_sampler) is BatchSampler
-        and isinstance(loader.sampler, Sized)
-        and not isinstance(loader.sampler, DistributedSampler)
+        and _has_stock_sampler(loader)
     )
+
+
+def _starts_with_an_array(data: Any) -> bool:
+    return isinstance(data, tuple) and len(data) in (1, 2) and getattr(data[0], "ndim", 0) > 0
 
 
 def open_data(data: Any, columns: Columns, batch_size: int, shuffle: bool) -> Data:
@@ -172,8 +207,8 @@ def open_data(data: Any, columns: Columns, batch_size: int, shuffle: bool) -> Da
         if (tensors := whole_columns(data)) is None:
             return OnDemand(DataLoader(data), columns, evenly(count))
         data = tuple(tensors)
-    elif len(columns.names) == 1 and isinstance(data, list):
-        data = (data,)  # rows, not columns
+    elif len(columns.names) == 1 and not _starts_with_an_array(data):
+        data = (data,)  # a list or a tuple of rows, not of columns
     tensors = columns.read(data)
     return InMemory(tensors, evenly(len(tensors[0])))
 

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
+from mlfast.arrays import as_tensor
+
 _IMAGES_AT_ONCE = 256  # as floats, they stay in the cache between transforms
 
 
 def whole_columns(dataset: Any, rows: Tensor | None = None) -> Sequence[Tensor] | None:
     """Return the items at `rows`, or all, stacked. None if reading one may do more than index."""
     if type(dataset) is Subset:
-        indices = torch.as_tensor(dataset.indices, dtype=torch.int64, device="cpu")
+        indices = as_tensor("indices", dataset.indices).long().cpu()
         return whole_columns(dataset.dataset, indices if rows is None else indices[rows])
     if type(dataset) is TensorDataset:
         return [column if rows is None else column[rows] for column in dataset.tensors]

@@ -1,6 +1,7 @@
 """The one epoch loop. All that it knows of a model comes through a `Learner`."""
 
 import contextlib
+import functools
 import math
 import os
 import signal
@@ -75,25 +76,49 @@ class Loop:
             checkpoint = Checkpoint(self.checkpoint, learner, standings, train, validation)
             checkpoint.resume()
 
-        has_diverged = False
         try:
-            with self._progress_bar(learner, train, history.epochs) as bar:
-                while not self._is_over(standings):
-                    metrics = _run_epoch(learner, train, validation, history.epochs, bar.update)
-                    with _ctrl_c_deferred():
-                        self._end_epoch(learner, standings, checkpoint, metrics)
-                    bar.set_postfix({"epoch": history.epochs} | metrics, refresh=False)
+            with self._restoring_best(standings):
+                self._run_epochs(learner, train, validation, standings, checkpoint)
         except FloatingPointError:
-            has_diverged = True
+            judged_on = train if validation is None else validation
+            standings.recover(functools.partial(_score, learner, judged_on, standings.rule))
             raise
+
+    @contextlib.contextmanager
+    def _restoring_best(self, standings: Standings) -> Iterator[None]:
+        try:
+            yield
         finally:
-            if has_diverged or (self.early_stopping and standings.best_epoch >= 0):
+            if self.early_stopping and standings.best_epoch >= 0:
                 with _ctrl_c_deferred():
                     standings.restore_best()
 
-    def _is_over(self, standings: Standings) -> bool:
-        stops_early = self.early_stopping is not None and standings.is_out_of_patience
-        return stops_early or standings.was_stopped or standings.history.epochs >= self.epochs
+    def _run_epochs(
+        self,
+        learner: Learner,
+        train: Data,
+        validation: Data | None,
+        standings: Standings,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        history, is_stopped = standings.history, False
+        with self._progress_bar(learner, train, history.epochs) as bar:
+            while not (is_stopped or history.epochs >= self.epochs or self._stops_early(standings)):
+                metrics = _run_epoch(learner, train, validation, history.epochs, bar.update)
+                with _ctrl_c_deferred():
+                    is_stopped = self._end_epoch(learner, standings, checkpoint, metrics)
+                if not bar.disable:
+                    bar.set_postfix({"epoch": history.epochs} | metrics, refresh=False)
+
+    def _stops_early(self, standings: Standings) -> bool:
+        if self.early_stopping is None or not standings.is_out_of_patience:
+            return False
+        if standings.best_epoch < 0:
+            raise ValueError(
+                f"{self.early_stopping.monitor} was not finite in any epoch, so there is no best "
+                "one: does the validation data have every class?"
+            )
+        return True
 
     def _end_epoch(
         self,
@@ -101,7 +126,8 @@ class Loop:
         standings: Standings,
         checkpoint: Checkpoint | None,
         metrics: dict[str, float],
-    ) -> None:
+    ) -> bool:
+        """Returns whether a callback of any process asked to stop."""
         standings.record(metrics)
         learner.end_epoch(metrics)
         stops = False
@@ -109,9 +135,10 @@ class Loop:
             for callback in self.callbacks:
                 stops |= _is_true(callback(standings.history))
         finally:  # a callback that fails does not cost the epoch
-            standings.was_stopped = any(learner.processes.gather(stops))
+            stops = any(learner.processes.gather(stops))
             if checkpoint is not None:
                 checkpoint.write()
+        return stops
 
     def _progress_bar(self, learner: Learner, train: Data, epochs_done: int) -> Any:
         from tqdm.auto import tqdm
@@ -162,6 +189,12 @@ def _run_epoch(
         with evaluating(model):
             metrics |= {f"val_{name}": value for name, value in learner.measure(validation).items()}
     return metrics
+
+
+def _score(learner: Learner, data: Data, rule: EarlyStopping) -> float:
+    with evaluating(learner.model):
+        metrics = learner.measure(data)
+    return rule.score(metrics | {f"val_{name}": value for name, value in metrics.items()})
 
 
 def _check_finite(learner: Learner, objective: float, epoch: int) -> None:

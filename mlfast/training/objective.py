@@ -1,7 +1,6 @@
 """A model with its loss: how it takes data, and how well it does on it."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -46,6 +45,10 @@ class Objective:
             or loss in (F.cross_entropy, F.nll_loss)
             or isinstance(loss, (nn.CrossEntropyLoss, nn.NLLLoss))
         )
+        self.ignored_label = getattr(loss, "ignore_index", _IGNORED_LABEL)
+        self.is_summed = getattr(loss, "reduction", None) == "sum"
+        if getattr(loss, "reduction", None) == "none":
+            raise ValueError("loss must give one number for a batch, got reduction='none'")
         self.inputs, self.examples = (
             Columns(("x",), self._inputs),
             Columns(("x", "y"), self._examples),
@@ -64,10 +67,21 @@ class Objective:
             return contextlib.nullcontext()
         return torch.autocast(self.like.device.type, self.mixed_precision, cache_enabled=False)
 
+    def mass(self, y: Tensor) -> float:
+        """What the loss of these targets is a mean over: rows, or the weights of their labels."""
+        if self.has_default_loss or self.is_summed or not self.counts_labels(y):
+            return y.shape[0]
+        labels, weight = y[y != self.ignored_label], getattr(self.loss, "weight", None)
+        return len(labels) if weight is None else float(weight[labels].sum())
+
+    def counts_labels(self, y: Tensor) -> bool:
+        """Whether this is a classifier, and `y` its labels."""
+        return self.classifies and classification.are_labels(y)
+
     def outputs(self, data: Data) -> Tensor:
         """The model's outputs for all rows."""
         with evaluating(self.model), self.precision():
-            outputs = torch.cat([self.model(*batch.columns) for batch in data.batches()])
+            outputs = torch.cat([torch.atleast_1d(self.model(*x)) for x, _ in data.batches()])
         return outputs if self.mixed_precision is None else outputs.to(self.like.dtype)
 
     def measure(
@@ -85,7 +99,7 @@ class Objective:
         with evaluating(self.model), self.precision():
             for (x, y), share in data.batches(processes):
                 if share:
-                    outputs = self.model(x)
+                    outputs = torch.atleast_1d(self.model(x))
                     results.add(self.loss(outputs, y), outputs, y, share)
                     if in_detail and not kept and self._has_few_classes(outputs, y):
                         metrics = {**BY_NAME, **metrics}
@@ -101,8 +115,7 @@ class Objective:
 
     def _has_few_classes(self, outputs: Tensor, y: Tensor) -> bool:
         return (
-            self.classifies
-            and classification.are_labels(y)
+            self.counts_labels(y)
             and outputs.ndim <= 2
             and classification.class_count(outputs) <= _MOST_CLASSES
         )
@@ -115,7 +128,9 @@ class Objective:
 
     def _try_model(self, x: Tensor) -> tuple[torch.dtype, Tensor]:
         """Integers may be tokens or measurements, and only the model knows which."""
-        with evaluating(self.model), self.precision():
+        # A run that resumes must draw the same random numbers, though it tries the model again.
+        same_draws = torch.random.fork_rng([x.device] if x.is_cuda else [])
+        with evaluating(self.model), self.precision(), same_draws:
             if not x.is_floating_point():
                 for dtype in dict.fromkeys((x.dtype, torch.int64)):
                     with contextlib.suppress(RuntimeError, TypeError):
@@ -124,10 +139,12 @@ class Objective:
 
     def _examples(self, x: Tensor, y: Tensor) -> Sequence[Tensor]:
         (x,), y = self._inputs(x), place("y", y, self.like)
-        if self.has_default_loss:
+        if self.has_default_loss or self.counts_labels(y):
             assert self._probe is not None
-            classification.check_labels(y, self._probe[1])
-        return x, y.long() if self.classifies and classification.are_labels(y) else y
+            ignored = None if self.has_default_loss else self.ignored_label
+            classification.check_labels(y, self._probe[1], ignored)
+            y = y.long()
+        return x, y
 
 
 class Results:
@@ -136,16 +153,16 @@ class Results:
     def __init__(self, objective: Objective, tally: Tally) -> None:
         self.objective, self.tally = objective, tally
         self._batches = 0
-        self._losses, self._rows = list[Tensor](), list[int]()
+        self._losses, self._masses = list[Tensor](), list[float]()
         self._predicted, self._labels = list[Tensor](), list[Tensor]()
 
     def add(self, loss: Tensor, outputs: Tensor, y: Tensor, share: float) -> int:
         """Take one batch. Returns how many batches this has just added to the tally."""
         self._batches += 1
         if share:
-            self._losses.append(loss.detach())
-            self._rows.append(y.shape[0])
-            if self.objective.classifies and classification.are_labels(y):
+            self._losses.append(loss)
+            self._masses.append(self.objective.mass(y))
+            if self.objective.counts_labels(y):
                 self._predicted.append(classification.predicted_labels(outputs))
                 self._labels.append(y)
         return self.flush() if self._batches == _BATCHES_AT_ONCE else 0
@@ -154,13 +171,14 @@ class Results:
         """Add the waiting batches to the tally, and return how many they were."""
         if self._losses:
             losses = torch.stack(self._losses).flatten().tolist()
-            self.tally.add("loss", sum(map(operator.mul, losses, self._rows)), sum(self._rows))
+            pairs = zip(losses, self._masses, strict=True)  # a mean over nothing is NaN
+            totals = losses if self.objective.is_summed else [loss * m for loss, m in pairs if m]
+            self.tally.add("loss", sum(totals), sum(self._masses))
         if self._labels:
             predicted, labels = map(_end_to_end, (self._predicted, self._labels))
-            ignored = getattr(self.objective.loss, "ignore_index", _IGNORED_LABEL)
-            counts = labels != ignored
+            counts = labels != self.objective.ignored_label
             self.tally.add("accuracy", ((predicted == labels) & counts).sum(), counts.sum())
-        for waiting in (self._losses, self._rows, self._predicted, self._labels):
+        for waiting in (self._losses, self._masses, self._predicted, self._labels):
             waiting.clear()
         count, self._batches = self._batches, 0
         return count

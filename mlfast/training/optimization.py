@@ -1,5 +1,7 @@
 """A run's optimiser, with its scheduler and its loss scaling."""
 
+import inspect
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,14 +10,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
 _STEP_BY_BATCH = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
-_HYPERPARAMETERS = ("lr", "momentum", "betas", "eps", "weight_decay")
+_NO_EFFECT = ("fused", "foreach", "capturable", "last_epoch")  # on what a run computes
 
 
 def _adam(parameters: list[Any], lr: float) -> torch.optim.Adam:
     tensors = [p for item in parameters for p in (item["params"] if type(item) is dict else [item])]
     # The fused kernel walks a parameter's memory without regard to gaps in it.
     is_dense = all(
-        p.is_floating_point() and p.stride() == torch.empty_like(p, device="meta").stride()
+        p.is_floating_point()
+        and not nn.parameter.is_lazy(p)
+        and p.stride() == torch.empty_like(p, device="meta").stride()
         for p in tensors
     )
     return torch.optim.Adam(parameters, lr, fused=is_dense)
@@ -33,6 +37,15 @@ def _parameters(model: Any, lr: float) -> list[Any]:
     return [p for p in model.parameters() if p.is_floating_point() or p.is_complex()]
 
 
+def _arguments(instance: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` that are plain, and named like an argument of the constructor."""
+    names = [
+        name for name in inspect.signature(type(instance)).parameters if name not in _NO_EFFECT
+    ]
+    plain = (int, float, str, tuple, Counter)
+    return {name: values[name] for name in names if isinstance(values.get(name), plain)}
+
+
 class Optimization:
     """Each of `optimizer` and `scheduler` is an instance, or a function that makes one."""
 
@@ -48,6 +61,11 @@ class Optimization:
         self.optimizer: Optimizer = (
             optimizer(_parameters(model, lr), lr=lr) if callable(optimizer) else optimizer
         )
+        held = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
+        if not any(
+            parameter in held and parameter.requires_grad for parameter in model.parameters()
+        ):
+            raise ValueError("optimizer holds none of the model's trainable parameters")
         self.scheduler = scheduler(self.optimizer) if callable(scheduler) else scheduler
         if self.scheduler is not None and self.scheduler.optimizer is not self.optimizer:
             raise ValueError(
@@ -92,8 +110,12 @@ class Optimization:
         """What must be the same in a run that resumes this one."""
         return {
             "optimizer": type(self.optimizer).__name__,
-            **{name: self.optimizer.defaults.get(name) for name in _HYPERPARAMETERS},
-            "scheduler": (type(self.scheduler).__name__, self.schedules_batches),
+            **_arguments(self.optimizer, self.optimizer.defaults),
+            "scheduler": (
+                type(self.scheduler).__name__,
+                self.schedules_batches,
+                self.scheduler and _arguments(self.scheduler, vars(self.scheduler)),
+            ),
         }
 
     def _parts(self) -> dict[str, Any]:

@@ -12,17 +12,18 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 def split_rows(count: int, shares: Sequence[float], strata: Any, seed: int) -> list[Tensor]:
     """Divide `range(count)` into one sorted part per share, after a first part for the rest.
 
-    Each stratum is divided in those shares, to within a row or two, and starts in the first part.
+    Each stratum is divided in those shares, to within a row or two.
     """
     sizes = [max(1, round(share * count)) if share else 0 for share in shares]
     if sum(sizes) >= count:
         raise ValueError(f"{count} row(s) are too few to split off shares of {list(shares)}")
-    rows = np.random.RandomState(seed).permutation(count)  # whose stream NumPy never changes
+    random = np.random.RandomState(seed)  # whose stream NumPy never changes
+    rows = random.permutation(count)
     if strata is not None:
-        _, stratum, counts = np.unique(strata[rows], return_inverse=True, return_counts=True)
+        _, first, stratum, counts = np.unique(strata[rows], True, True, True)
         rank = stratum.argsort(kind="stable").argsort() - (counts.cumsum() - counts)[stratum]
-        # Each stratum spreads evenly over the order, so any run of it is a fair sample.
-        place = np.where(rank == 0, 0, (rank + 0.5) / counts[stratum])
+        # Each stratum spreads evenly from a random start, so any run of the order is a fair sample.
+        place = (rank + random.rand(count)[first][stratum]) / counts[stratum]
         rows = rows[place.argsort(kind="stable")]
     return [part.sort()[0] for part in torch.from_numpy(rows).split([count - sum(sizes), *sizes])]
 

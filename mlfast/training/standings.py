@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ class Standings:
     def __init__(self, model: nn.Module, rule: EarlyStopping, history: History) -> None:
         self.model, self.rule, self.history = model, rule, history
         self.best_weights, self.best_epoch = _snapshot(model), -1
-        self.was_stopped = False  # by a callback
+        self._first_weights = self.best_weights
         self._best = self._to_beat = math.inf
         self._waited = 0
 
@@ -43,17 +43,27 @@ class Standings:
         self.model.load_state_dict(self.best_weights)
         self.history.best_epoch = self.best_epoch if self.best_epoch >= 0 else None
 
+    def recover(self, measure: Callable[[], float]) -> None:
+        """`restore_best`, unless the first weights score lower: a blow-up can take many epochs."""
+        self.restore_best()
+        if self.best_epoch >= 0:
+            best = measure()
+            self.model.load_state_dict(self._first_weights)
+            if measure() < best:
+                self.history.best_epoch = None
+            else:
+                self.restore_best()
+
     def state_dict(self) -> dict[str, Any]:
         """What resuming needs."""
         return {
             "history": dict(self.history),
             "best_weights": self.best_weights,
-            "was_stopped": self.was_stopped,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back a `state_dict`, before any epoch is recorded."""
-        self.best_weights, self.was_stopped = state["best_weights"], state["was_stopped"]
+        self.best_weights = state["best_weights"]
         for values in zip(*state["history"].values(), strict=True):
             self._rank(dict(zip(state["history"], values, strict=True)))
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mlfast.training import fingerprints
 from mlfast.training.cuda_graph import Captured, Passes
 from mlfast.training.data import Data, InMemory
 from mlfast.training.learner import Learner, Tally
@@ -58,9 +59,8 @@ class Supervised(Learner):
         self.optimization.end_epoch(metrics)
 
     def settings(self) -> dict[str, Any]:
-        loss = self.goal.loss
         return self.optimization.settings() | {
-            "loss": getattr(loss, "__name__", type(loss).__name__),
+            "loss": fingerprints.of_loss(self.goal.loss),
             "list of metrics": list(self.metrics),
             "mixed_precision": self.goal.mixed_precision,
         }
@@ -72,7 +72,7 @@ class Supervised(Learner):
         self.optimization.load_state_dict(state)
 
     def _fused_steps(self, data: Data) -> Any:
-        offer: Any = getattr(self.model, "fused_steps", None)
+        offer: Any = getattr(type(self.model), "fused_steps", None)  # not a wrapped model's
         if (
             offer is not None
             and isinstance(data, InMemory)
@@ -82,7 +82,9 @@ class Supervised(Learner):
             and self.processes.count == 1
             and not self.optimization.schedules_batches
         ):
-            return offer(self.optimization.optimizer, *data.columns, data.sampling.batch_size)
+            return offer(
+                self.model, self.optimization.optimizer, *data.columns, data.sampling.batch_size
+            )
         return None
 
     def _fused(self, steps: Any, data: InMemory, tally: Tally) -> Iterator[int]:
@@ -96,10 +98,20 @@ class Supervised(Learner):
     def _by_autograd(self, data: Data, epoch: int, tally: Tally) -> Iterator[int]:
         results, passes = Results(self.goal, tally), self._prepare_passes()
         for (x, y), share in data.batches(self.processes, epoch):
-            self._weight = share * self.processes.count
+            if self.processes.count > 1:
+                self._weight = self._share_of_loss(y, share) * self.processes.count
             if batches := results.add(*self._step(passes, x, y), y, share):
                 yield batches
         yield results.flush()
+
+    def _share_of_loss(self, y: Tensor, share: float) -> float:
+        """The factor that makes the processes' losses add up to the whole batch's."""
+        if self.goal.is_summed:
+            return float(share > 0)
+        if self.goal.has_default_loss or not self.goal.counts_labels(y):
+            return share
+        masses = self.processes.gather(self.goal.mass(y) if share else 0.0)
+        return masses[self.processes.rank] / (sum(masses) or 1)
 
     def _step(self, passes: Passes, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Update the weights, and return the loss and the outputs from before that."""

@@ -14,6 +14,7 @@ from mlfast.training import classification
 from mlfast.training import metrics as known_metrics
 from mlfast.training.data import Columns, Data, open_data
 from mlfast.training.early_stopping import EarlyStopping
+from mlfast.training.frames import by_feature_names, feature_names
 from mlfast.training.history import History
 from mlfast.training.loop import Callback, Loop
 from mlfast.training.metrics import Metric
@@ -23,6 +24,17 @@ from mlfast.training.processes import ALONE, join
 from mlfast.training.supervised import Supervised
 
 Metrics = Sequence[str | Metric] | Mapping[str, Metric]
+
+
+_DEFAULT_LR = 1e-3
+
+
+def _learning_rate(optimizer: Any, lr: float) -> float:
+    """An optimiser, or a `functools.partial` of one, may have come with its own."""
+    own = getattr(optimizer, "defaults", getattr(optimizer, "keywords", {})).get("lr", lr)
+    if lr not in (_DEFAULT_LR, own):
+        raise ValueError(f"lr is {lr}, but optimizer has {own}: give it once")
+    return own
 
 
 def _look_up(name: str, value: Any, known: Mapping[str, Any]) -> Any:
@@ -108,7 +120,7 @@ class Trainer:
         model: nn.Module,
         *,
         optimizer: str | Callable[..., Optimizer] | Optimizer = "adam",
-        lr: float = 1e-3,
+        lr: float = _DEFAULT_LR,
         epochs: int = 20,
         batch_size: int | None = 100,
         early_stopping: EarlyStopping | None = None,
@@ -131,7 +143,8 @@ class Trainer:
             raise ValueError(
                 f"mixed_precision must be torch.bfloat16 or torch.float16, got {mixed_precision!r}"
             )
-        self.model, self.lr, self.history = model, lr, History()
+        self.model, self.lr, self.history = model, _learning_rate(optimizer, lr), History()
+        self._feature_names: list[Any] | None = None
         self._optimizer = _look_up("optimizer", optimizer, OPTIMIZERS)
         self._loss, self._metrics = _look_up("loss", loss, LOSSES), _named(metrics)
         self._schedule = scheduler, schedule_every
@@ -146,6 +159,8 @@ class Trainer:
         goal = self._objective()
         if self._cuda_graph and (not goal.like.is_cuda or processes.count > 1):
             raise ValueError("cuda_graph needs a model on a CUDA device, and a single process")
+        self._feature_names = feature_names(train)
+        validation = by_feature_names(validation, self._feature_names)
         train, validation = self._loop.open(goal.examples, train, validation)
         scaled_on = goal.like.device if self._mixed_precision == torch.float16 else None
         optimization = Optimization(
@@ -184,6 +199,7 @@ class Trainer:
         return Objective(self.model, self._loss, self._mixed_precision)
 
     def _in_order(self, data: Any, columns: Columns) -> Data:
+        data = by_feature_names(data, self._feature_names)
         return open_data(data, columns, self._loop.batch_size, shuffle=False)
 
     def _watched(self) -> dict[str, Metric]:

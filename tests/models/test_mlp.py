@@ -44,7 +44,7 @@ def trained(start, data, make_optimizer, **settings):
         metrics = torch.tensor([history[name][-1] for name in ("loss", "accuracy")]).float()
         epochs.append(copy.deepcopy((metrics, model.state_dict(), state)))
 
-    quiet(model, optimizer=optimizer, callbacks=[note], epochs=3, **settings).fit(data)
+    quiet(model, optimizer=optimizer, lr=0.01, callbacks=[note], epochs=3, **settings).fit(data)
     return epochs
 
 
@@ -140,6 +140,20 @@ def test_steps_are_fused_only_where_nothing_would_differ(change):
     with launches() as kernels:
         quiet(model, epochs=1, **settings if isinstance(settings, dict) else {}).fit(blobs())
     assert bool(kernels) == (change is None)
+
+
+def test_a_wrapper_does_not_get_its_models_steps():
+    wrapper = nn.Sequential(nn.Tanh(), LogisticRegression(4, 3))
+    wrapper.fused_steps = wrapper[1].fused_steps  # as one that passes on attributes would have it
+    with launches() as kernels:
+        quiet(wrapper).fit(blobs())
+    assert not kernels
+
+
+def test_labels_that_change_during_the_run_are_checked_again():
+    x, y = blobs()
+    with pytest.raises(ValueError, match="labels below 3"):
+        quiet(MLP(4, 5, 3), callbacks=[lambda _: y.fill_(10**9)]).fit((x, y))
 
 
 def test_inputs_are_flattened_in_their_own_order():

@@ -168,6 +168,16 @@ def test_resumes_exactly_with_its_chains(settings, tmp_path):
     assert_identical(resumed.state_dict(), expected)
 
 
+def test_a_callback_may_replace_the_weights():
+    rbm = RBM(12, 8)
+
+    def clip(_):
+        rbm.weight.data = rbm.weight.data.clamp(-5, 5)
+
+    rbm.fit(STRIPES, epochs=30, batch_size=20, lr=0.3, callbacks=[clip], progress=False)
+    assert rbm.log_likelihood(STRIPES).mean() > -3.5
+
+
 def test_learns_from_a_data_loader():
     rbm = RBM(12, 8)
     loader = torch.utils.data.DataLoader([(row.view(3, 4), 0) for row in STRIPES], 20, True)
@@ -269,7 +279,7 @@ def test_rows_of_weight_zero_are_not_learnt(method):
 
 def test_ragged_batches_of_boolean_images_with_early_stopping():
     images = STRIPES[:23].view(23, 3, 4).bool().numpy()
-    stopping = EarlyStopping(2, "val_reconstruction_error")
+    stopping = EarlyStopping(2)
     history = RBM(12, 4).fit(
         images, batch_size=10, method="pcd", early_stopping=stopping, progress=False
     )

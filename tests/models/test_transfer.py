@@ -77,6 +77,10 @@ def test_resumes_part_thawed(tmp_path):
     with pytest.raises(ValueError, match="set of frozen parameters"):
         run(3, tmp_path / "run", thawed=3)
     assert_identical(run(3, tmp_path / "run"), run(3))
+    run(1, tmp_path / "other")
+    backbone = small_backbone()
+    with pytest.raises(ValueError, match="different backbone"):
+        run(3, tmp_path / "other")
 
 
 def test_training_the_head_on_features_is_training_the_model():
@@ -106,6 +110,18 @@ def test_a_backbone_without_a_head_must_say_so():
     model = transfer(nn.Sequential(nn.Linear(4, 4), nn.Unflatten(1, (1, -1))), 3)
     with pytest.raises(ValueError, match="is not its head"):
         model(torch.rand(2, 4))
+
+
+def test_the_old_output_activation_goes_with_the_old_head():
+    x = torch.randn(200, 4)
+    data, backbone = (
+        (x, (x[:, 0] > 0).long()),
+        nn.Sequential(nn.Identity(), nn.Linear(4, 3), nn.Sigmoid()),
+    )
+    assert quiet(transfer(backbone, 1)).fit(data)["accuracy"][-1] > 0.9
+    backbone[-1] = nn.Tanh()
+    with pytest.raises(ValueError, match="remove what follows it"):
+        quiet(transfer(backbone, 1)).fit(data)
 
 
 def test_a_pretrained_resnet_learns_digits_from_few_examples(real_data):

@@ -55,7 +55,7 @@ def test_arrays(round_trip, array):
             continue
         loaded = round_trip(variant)
         assert (type(loaded), loaded.shape) == (type(variant), variant.shape)
-        np.testing.assert_array_equal(loaded, variant, strict=True)
+        assert (loaded.dtype, repr(loaded.tolist())) == (variant.dtype, repr(variant.tolist()))
 
 
 def test_other_values(round_trip):

@@ -62,6 +62,11 @@ def test_no_epoch_is_best_if_all_are_nan():
     assert run_with_losses([math.nan] * 2, EarlyStopping()).best_epoch is None
 
 
+def test_patience_that_runs_out_on_nan_alone_is_an_error():
+    with pytest.raises(ValueError, match="val_loss was not finite in any epoch"):
+        run_with_losses([math.nan] * 5, EarlyStopping(2))
+
+
 def test_patience_carries_over_a_checkpoint(tmp_path):
     losses, path = [2, 1, 3, 3, 3, 0], tmp_path / "run"
     run_with_losses(losses, EarlyStopping(3), checkpoint=path, epochs=4)

@@ -5,13 +5,14 @@ import os
 import random
 import signal
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import MultiStepLR
-from torch.utils.data import DataLoader, Dataset
+from torch.optim.lr_scheduler import CosineAnnealingLR, MultiStepLR
+from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
 
 import mlfast
 from mlfast import EarlyStopping
@@ -114,15 +115,49 @@ def test_survives_being_killed(tmp_path):
         (nn.Linear(4, 3), {"batch_size": 31}, 0, "training data or batch size"),
         (nn.Linear(4, 3), {}, 1, "training data"),
         (nn.Linear(4, 4), {}, 0, "different model"),
+        (nn.Linear(4, 3), {"optimizer": partial(torch.optim.Adam, amsgrad=True)}, 0, "amsgrad"),
+        (nn.Linear(4, 3), {"scheduler": partial(CosineAnnealingLR, T_max=8)}, 0, "scheduler"),
     ],
 )
 def test_another_runs_checkpoint_is_refused_and_kept(model, settings, rows, cause, tmp_path):
     (x, y), path = blobs(), tmp_path / "run"
-    quiet(nn.Linear(4, 3), checkpoint=path).fit((x, y))
+    usual = {"checkpoint": path, "scheduler": partial(CosineAnnealingLR, T_max=5)}
+    quiet(nn.Linear(4, 3), **usual).fit((x, y))
     content, x[:rows] = path.read_bytes(), 0
     with pytest.raises(ValueError, match=cause):
-        quiet(model, checkpoint=path, **settings).fit((x, y))
+        quiet(model, **usual | settings).fit((x, y))
     assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize("kind", [TensorDataset, Jittered])
+@pytest.mark.parametrize(
+    "fold", [Subset, lambda data, rows: DataLoader(data, 20, sampler=SubsetRandomSampler(rows))]
+)
+def test_another_folds_checkpoint_is_refused(kind, fold, tmp_path):
+    data, trainer = kind(*blobs()), quiet(nn.Linear(4, 3), checkpoint=tmp_path / "run")
+    trainer.fit(fold(data, np.arange(75)))
+    with pytest.raises(ValueError, match="different training data"):
+        trainer.fit(fold(data, np.arange(75, 150)))
+
+
+def test_a_run_that_a_callback_stopped_can_go_on(tmp_path):
+    trainer = quiet(nn.Linear(4, 3), checkpoint=tmp_path / "run", callbacks=[lambda _: True])
+    data = blobs()
+    assert [trainer.fit(data).epochs for _ in range(2)] == [1, 2]
+
+
+@pytest.mark.parametrize("is_validated", [False, True])
+def test_a_slow_blow_up_leaves_a_trained_model_as_it_was(is_validated):
+    model, x = nn.Linear(6, 1), torch.randn(64, 6)
+    data, before = (
+        (x, model(x).detach() + 0.01 * torch.randn(64, 1)),
+        copy.deepcopy(model.state_dict()),
+    )
+    trainer = quiet(model, loss="mse", optimizer="sgd", lr=5, epochs=99)
+    with pytest.raises(FloatingPointError):
+        trainer.fit(data, data if is_validated else None)
+    assert trainer.history.epochs > 2
+    assert_identical(model.state_dict(), before)
 
 
 def test_a_saved_model_is_not_overwritten(tmp_path):
@@ -173,7 +208,9 @@ def test_divergence_is_an_error_that_keeps_the_best_weights(model, good_epochs, 
         optimizer.param_groups[0]["lr"] = 0.01 if history.epochs < good_epochs else math.inf
 
     set_rate(mlfast.History())
-    trainer = quiet(model, optimizer=optimizer, callbacks=[set_rate], batch_size=batch_size)
+    trainer = quiet(
+        model, optimizer=optimizer, lr=1e-3, callbacks=[set_rate], batch_size=batch_size
+    )
     with pytest.raises(FloatingPointError, match=f"in epoch {good_epochs + 1}.*lower lr"):
         trainer.fit(blobs())
     assert_identical(model.state_dict(), best[-1])

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, StackDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, StackDataset
 
 import mlfast
 from mlfast import EarlyStopping
@@ -49,7 +49,8 @@ def with_own_sampler(x, y):
     data = StackDataset(x, y)
     if not dist.is_initialized():
         return DataLoader(data, 34)
-    return DataLoader(data, 17, sampler=DistributedSampler(data, shuffle=False))
+    batches = BatchSampler(DistributedSampler(data, shuffle=False), 17, drop_last=False)
+    return DataLoader(data, batch_sampler=batches)
 
 
 def resumed(train, path, **settings):
@@ -64,6 +65,8 @@ LIKE_ONE_PROCESS = {
     "Dataset": lambda: supervised(StackDataset, optimizer="adam"),
     "DataLoader": lambda: supervised(lambda *data: DataLoader(StackDataset(*data), 25, True)),
     "DistributedSampler": lambda: supervised(with_own_sampler),
+    "weighted": lambda: supervised(loss=nn.CrossEntropyLoss(torch.tensor([1, 1, 20.0]).double())),
+    "summed": lambda: supervised(loss=nn.CrossEntropyLoss(reduction="sum"), lr=0.003),
     "LBFGS": lambda: supervised(optimizer=torch.optim.LBFGS, batch_size=None, epochs=1),
 }
 RUNS = LIKE_ONE_PROCESS | {
@@ -103,6 +106,8 @@ if __name__ == "__main__":
     outcomes = {name: run() for name, run in RUNS.items()}
     with pytest.raises(ValueError, match="given different data"):
         supervised(lambda x, y: (x + rank(), y))
+    with pytest.raises(ValueError, match="given different data"):
+        supervised(lambda *data: DataLoader(StackDataset(*data), 9, sampler=range(rank(), 102, 2)))
     if rank() == 0:
         supervised(distributed=False)
     mlfast.save(outcomes, str(rank()))

@@ -21,7 +21,12 @@ def test_parts_divide_the_rows_and_each_class(counts, seed):
         np.testing.assert_array_equal(its_labels, labels[rows])
         found = np.bincount(its_labels, minlength=len(counts))
         assert np.abs(found - share * np.array(counts)).max() <= 3
-    assert len(set(parts[0][1])) == len(counts)
+
+
+def test_rare_values_reach_every_part():
+    labels = np.concatenate((np.zeros(2000), np.arange(1, 501).repeat(4)))
+    for _, part in mlfast.split((labels, labels)):
+        assert (part > 0).mean() == pytest.approx(0.5, abs=0.03)
 
 
 def test_every_form_of_the_data_gives_the_same_rows():

@@ -1,4 +1,5 @@
 import copy
+import functools
 import math
 
 import numpy as np
@@ -21,6 +22,11 @@ FORMS = {
     "reversed, big-endian": lambda x, y: (x.numpy().astype(">f4")[::-1], y.numpy()[::-1]),
     "lists": lambda x, y: (x.tolist(), y.tolist()),
     "pandas": lambda x, y: (pd.DataFrame(x.numpy()), pd.Series(y.numpy())),
+    "nullable": lambda x, y: (
+        pd.DataFrame(x.numpy()).convert_dtypes(),
+        pd.Series(y.numpy(), dtype="Int8"),
+    ),
+    "Dataset of lists": lambda x, y: StackDataset(x.tolist(), y.tolist()),
     "label column": lambda x, y: (x, y[:, None].int()),
     "TensorDataset": TensorDataset,
     "Dataset": StackDataset,
@@ -246,6 +252,9 @@ def test_progress_counts_batches(capsys):
         ({"metrics": ["f1"]}, "a metric must be"),
         ({"metrics": [lambda *_: 0, lambda *_: 1]}, "different names"),
         ({"mixed_precision": True}, "mixed_precision must be"),
+        ({"optimizer": functools.partial(torch.optim.SGD, lr=0.5)}, "give it once"),
+        ({"optimizer": torch.optim.SGD(nn.Linear(4, 3).parameters(), 0.1)}, "holds none of"),
+        ({"loss": nn.CrossEntropyLoss(reduction="none")}, "one number for a batch"),
         ({"cuda_graph": True}, "needs a model on a CUDA device"),
     ],
 )
@@ -263,3 +272,42 @@ def test_select_chooses_on_the_validation_data():
     assert math.isnan(scores[1e38])
     with pytest.raises(ValueError, match="must not share weights"):
         mlfast.select({"a": trainer, "b": quiet(trainer.model)}, train, validation)
+
+
+def test_an_optimizers_own_rate_is_used():
+    assert (
+        mlfast.Trainer(nn.Linear(4, 3), optimizer=functools.partial(torch.optim.SGD, lr=0.5)).lr
+        == 0.5
+    )
+
+
+@pytest.mark.parametrize("batch_size", [1, 20, None])
+def test_weighted_and_ignored_labels_give_torchs_mean(batch_size):
+    (x, y), model = blobs(), nn.Linear(4, 3)
+    y, loss = y.sort()[0], nn.CrossEntropyLoss(torch.tensor([1, 1, 20.0]))
+    y[:25] = -100
+    trainer = quiet(model, loss=loss, batch_size=batch_size, epochs=1)
+    assert trainer.evaluate((x, y))["loss"] == pytest.approx(loss(model(x), y).item())
+    assert math.isfinite(trainer.fit((x, y))["loss"][0])
+    with pytest.raises(ValueError, match="labels from 0 to 2"):
+        trainer.fit((x, y.abs()))
+
+
+def test_columns_are_matched_by_name():
+    x, y = blobs()
+    frame = pd.DataFrame(x[:, :3].numpy(), columns=list("abc")).assign(flag=True)
+    trainer, backwards = quiet(nn.Linear(4, 3)), frame[frame.columns[::-1]]
+    assert trainer.fit((frame, y), (backwards, y))["val_accuracy"][-1] > 0.95
+    assert_identical(trainer.predict(backwards), trainer.predict(frame))
+    with pytest.raises(ValueError, match="columns that fit was given"):
+        trainer.predict(frame.rename(columns={"a": "z"}))
+
+
+def test_a_tuple_of_rows_and_a_model_that_squeezes():
+    class Squeezed(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    trainer = quiet(Squeezed(1, 1), batch_size=2)
+    assert trainer.predict(((1.0,), (2.0,), (3.0,))).shape == (3,)
+    assert "roc_auc" in trainer.evaluate((torch.rand(3, 1), torch.arange(3) % 2))

@@ -1,5 +1,6 @@
 """`RBM`."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -233,6 +234,10 @@ class RBM(nn.Module):
             With `"reconstruction_error"`: the mean squared difference between a row and one
             Gibbs step from it, in training on one row in 32.
         """
+        if not all(tensor.requires_grad for tensor in self._tensors()):
+            raise ValueError("fit trains all three parameters, so none may be frozen")
+        if early_stopping is not None and getattr(early_stopping, "monitor", None) == "val_loss":
+            early_stopping = dataclasses.replace(early_stopping, monitor="val_reconstruction_error")
         loop = Loop(epochs, batch_size, early_stopping, callbacks, checkpoint, progress)
         processes = join(self) if distributed else ALONE
         weight, visible_bias, hidden_bias = (tensor.detach() for tensor in self._tensors())

@@ -76,11 +76,13 @@ class ContrastiveDivergence(Learner):
         self.generator.manual_seed(seed)
 
     def train(self, data: Data, epoch: int, tally: Tally) -> Iterator[int]:
+        self._follow_the_model()
         if isinstance(data, InMemory) and self.processes.count == 1 and self.chains.method != "pt":
             return self._by_stretches(data, self.rates[epoch], tally)
         return self._by_batches(data, epoch, tally)
 
     def measure(self, data: Data) -> dict[str, float]:
+        self._follow_the_model()
         tally = Tally()
         for (visible,), share in data.batches(self.processes):
             if share:
@@ -108,6 +110,15 @@ class ContrastiveDivergence(Learner):
         self.ascent.centres = [centre.to(device) for centre in state["centres"]]
         self.chains.states = None if states is None else states.to(device)
         self.generator.set_state(random)
+
+    def _follow_the_model(self) -> None:
+        """A callback may have given a parameter new memory."""
+        model: Any = self.model
+        self.ascent.parameters = (
+            model.weight.detach(),
+            model.visible_bias.detach(),
+            model.hidden_bias.detach(),
+        )
 
     def _by_stretches(self, data: InMemory, lr: float, tally: Tally) -> Iterator[int]:
         visible, weights = _with_optional_weights(*data.columns)
