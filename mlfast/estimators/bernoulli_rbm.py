@@ -16,6 +16,7 @@ from mlfast.ops.rbm.ascent import Ascent
 from mlfast.ops.rbm.units import BERNOULLI
 from mlfast.tables import Table
 from mlfast.training.data import row_major
+from mlfast.training.sampling import even_sizes
 
 
 def _generator(random: np.random.RandomState) -> torch.Generator:
@@ -158,7 +159,7 @@ class BernoulliRBM(Transformer):
         for _ in trange(passes, disable=not self.verbose, unit="pass"):
             for block in map(row_major, table.blocks(multiple=batch_size)):
                 for rows in torch.arange(len(block), device=block.device).split(most_rows):
-                    sizes = list(map(len, rows.split(batch_size)))
+                    sizes = even_sizes(len(rows), batch_size)
                     ascent.run(block.detach(), None, rows, sizes, chains, 1, self.learning_rate)
         self._store(table.dtype, *ascent.parameters, chains)
 

@@ -7,7 +7,6 @@ from torch.nn.modules import module as torch_module
 
 from mlfast.nn.cloning import original_class
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _POOLS: dict[type, tuple[str, int]] = {
     nn.MaxPool1d: ("max", 1),
     nn.MaxPool2d: ("max", 2),
@@ -18,12 +17,23 @@ _POOLS: dict[type, tuple[str, int]] = {
 
 def has_global_hooks() -> bool:
     """Whether some hook watches every module."""
-    return any(getattr(torch_module, f"_global{name}") for name in _HOOKS)
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
 
 
 def is_watched(module: nn.Module) -> bool:
     """Whether skipping this module's call could be noticed: it has hooks, or a patched forward."""
-    return any(getattr(module, name) for name in _HOOKS) or "forward" in vars(module)
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in vars(module)
+    )
 
 
 def is_stock(module: Any, *kinds: type) -> bool:
@@ -54,10 +64,9 @@ def pooling_of(module: Any, axes: int) -> dict[str, Any]:
     kind, its_axes = _POOLS.get(original_class(module), ("", 0))
     if its_axes != axes or is_watched(module):
         return {}
-    is_dilated = getattr(module, "dilation", 1) not in (1, (1,) * axes)
-    extras = (
-        getattr(module, name, None) for name in ("ceil_mode", "return_indices", "divisor_override")
-    )
+    options = vars(module)  # a module is slow to say that it lacks an attribute
+    is_dilated = options.get("dilation", 1) not in (1, (1,) * axes)
+    extras = (options.get(name) for name in ("ceil_mode", "return_indices", "divisor_override"))
     window = tiling_window(
         axes, module.kernel_size, module.stride, module.padding, is_dilated, *extras
     )

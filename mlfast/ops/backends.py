@@ -57,6 +57,13 @@ def requested_backend() -> str | None:
     return _request.backend
 
 
+def is_choice_unwatched() -> bool:
+    """Whether no graph is being made, and nobody forces or logs the choice of back end."""
+    return not (
+        torch.compiler.is_compiling() or _request.backend or _log.isEnabledFor(logging.DEBUG)
+    )
+
+
 def swap_request(name: str | None) -> str | None:
     """Set `requested_backend`, and return what it was."""
     previous, _request.backend = _request.backend, name
@@ -127,6 +134,8 @@ def runs_kernel(
     An op that has a GPU kernel names its back end in `gpu`. Its `obstacle` and `wins` then speak of
     that kernel wherever `on_gpu` holds, so that no call pays for the other device's rules.
     """
+    if wins is False and is_choice_unwatched():
+        return False
     request, present = _request.backend, [tensor for tensor in tensors if tensor is not None]
     backend = "numba"
     if gpu is not None and (present[0].is_cuda if request is None else request == gpu):

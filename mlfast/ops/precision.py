@@ -18,6 +18,11 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if result_dtype(tensor) == torch.float64 else torch.float32
 
 
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, without its two microseconds when there is nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def is_autocast(tensor: Tensor) -> bool:
     """Whether autocast is on for this tensor's device."""
     if tensor.is_cpu:

@@ -38,7 +38,7 @@ class Captured:
         for parameter, gradient in zip(self.parameters, self.gradients, strict=True):
             parameter.grad = gradient
         loss, outputs = self.results
-        return loss.clone(), outputs  # the loss is read after later replays
+        return loss.clone(), outputs.detach().clone()  # they are read after later replays
 
     def _on_side_stream(self) -> tuple[Tensor, Tensor]:
         self.stream.wait_stream(torch.cuda.current_stream())

@@ -79,16 +79,10 @@ class InMemory:
     def batches(self, processes: Processes = ALONE, epoch: int = 0) -> Iterator[Batch]:
         """Go through the data once."""
         rows, sizes = processes.agree(self.sampling.draw())
-        is_in_order = torch.equal(rows, torch.arange(len(self.columns[0]), device="cpu"))
-        rows, start = rows.to(self.columns[0].device), 0
-        for size in sizes:
-            part, share = processes.part(size)
-            mine, start = slice(start + part.start, start + part.stop), start + size
-            if is_in_order:  # copied all the same, as a model may change its input in place
-                yield Batch([column[mine].clone() for column in self.columns], share)
-            else:
-                index = rows[mine]
-                yield Batch([column.index_select(0, index) for column in self.columns], share)
+        # Even rows in order are copied, as a model may change its input in place.
+        for batch in rows.to(self.columns[0].device).split(sizes):
+            index, share = processes.part(batch)
+            yield Batch([column.index_select(0, index) for column in self.columns], share)
 
     def fingerprint(self) -> Any:
         """What tells this data from other data."""
@@ -137,9 +131,9 @@ class OnDemand:
         def batches() -> Iterator[list[int]]:  # lazy, so that it shuffles when a sampler would
             rows, sizes = processes.agree(sampling.draw())
             for batch in rows.split(sizes):
-                part, share = processes.part(len(batch))
+                part, share = processes.part(batch)
                 shares.append(share)
-                yield batch[part].tolist()
+                yield part.tolist()
 
         kept = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator")
         settings = {name: getattr(loader, name) for name in (*kept, "multiprocessing_context")}

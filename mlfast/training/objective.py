@@ -18,6 +18,7 @@ Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 _IGNORED_LABEL = -100  # by default, in torch's losses
 _MOST_CLASSES = 1000
+_MOST_OUTPUTS_KEPT = 1 << 18
 _BATCHES_AT_ONCE = 32  # adding up a batch's metrics takes as long as a small model's forward pass
 
 
@@ -152,9 +153,9 @@ class Results:
 
     def __init__(self, objective: Objective, tally: Tally) -> None:
         self.objective, self.tally = objective, tally
-        self._batches = 0
+        self._batches = self._kept = 0
         self._losses, self._masses = list[Tensor](), list[float]()
-        self._predicted, self._labels = list[Tensor](), list[Tensor]()
+        self._outputs, self._labels = list[Tensor](), list[Tensor]()
 
     def add(self, loss: Tensor, outputs: Tensor, y: Tensor, share: float) -> int:
         """Take one batch. Returns how many batches this has just added to the tally."""
@@ -163,9 +164,11 @@ class Results:
             self._losses.append(loss)
             self._masses.append(self.objective.mass(y))
             if self.objective.counts_labels(y):
-                self._predicted.append(classification.predicted_labels(outputs))
+                self._outputs.append(outputs.detach())
+                self._kept += outputs.numel()
                 self._labels.append(y)
-        return self.flush() if self._batches == _BATCHES_AT_ONCE else 0
+        is_full = self._batches == _BATCHES_AT_ONCE or self._kept > _MOST_OUTPUTS_KEPT
+        return self.flush() if is_full else 0
 
     def flush(self) -> int:
         """Add the waiting batches to the tally, and return how many they were."""
@@ -175,12 +178,16 @@ class Results:
             totals = losses if self.objective.is_summed else [loss * m for loss, m in pairs if m]
             self.tally.add("loss", sum(totals), sum(self._masses))
         if self._labels:
-            predicted, labels = map(_end_to_end, (self._predicted, self._labels))
+            outputs = self._outputs
+            if all(part.ndim == 2 for part in outputs):
+                outputs = [torch.cat(outputs)]
+            predicted = _end_to_end([classification.predicted_labels(part) for part in outputs])
+            labels = _end_to_end(self._labels)
             counts = labels != self.objective.ignored_label
             self.tally.add("accuracy", ((predicted == labels) & counts).sum(), counts.sum())
-        for waiting in (self._losses, self._masses, self._predicted, self._labels):
+        for waiting in (self._losses, self._masses, self._outputs, self._labels):
             waiting.clear()
-        count, self._batches = self._batches, 0
+        count, self._batches, self._kept = self._batches, 0, 0
         return count
 
 

@@ -50,15 +50,15 @@ class Processes:
             dist.broadcast(dense, 0)
             tensor.detach().copy_(dense)
 
-    def part(self, rows: int) -> tuple[slice, float]:
+    def part(self, batch: Tensor) -> tuple[Tensor, float]:
         """The rows of a batch that this process runs, and the share of the batch they count for.
 
         BatchNorm needs two rows. A batch too small for that is run by all, and counted once.
         """
-        if rows < 2 * self.count:
-            return slice(0, rows), float(self.is_first)
+        if self.count == 1 or (rows := len(batch)) < 2 * self.count:
+            return batch, float(self.is_first)
         start, end = (rows * rank // self.count for rank in (self.rank, self.rank + 1))
-        return slice(start, end), (end - start) / rows
+        return batch[start:end], (end - start) / rows
 
 
 ALONE = Processes()

@@ -9,6 +9,12 @@ import torch
 from torch import Tensor
 
 
+def even_sizes(rows: int, batch_size: int) -> list[int]:
+    """Whole batches, and then the rest."""
+    whole, rest = divmod(rows, batch_size)
+    return [batch_size] * whole + [rest] * (rest > 0)
+
+
 class Plan(NamedTuple):
     """Batches, as the positions of their rows end to end."""
 
@@ -35,9 +41,10 @@ class EvenBatches:
         return len(self._sizes())
 
     def _sizes(self) -> list[int]:
-        whole, rest = divmod(len(self.rows), self.batch_size)
-        sizes = [self.batch_size] * whole + [rest] * (rest > 0)
-        if self.shuffle and whole and rest == 1:  # BatchNorm cannot train on one row
+        sizes = even_sizes(len(self.rows), self.batch_size)
+        if (
+            self.shuffle and len(sizes) > 1 and sizes[-1] == 1 < self.batch_size
+        ):  # BatchNorm cannot train on one row
             sizes[-2:] = [self.batch_size + 1]
         return sizes
 

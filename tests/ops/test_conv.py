@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -179,3 +180,16 @@ def test_bad_arguments(arguments, error, message):
 def test_thousands_of_channels_keep_their_digits(backend):
     images, weight = torch.randn(1, 4096, 8, 8), torch.randn(16, 4096, 3, 3)
     assert_near(ops.conv2d(images, weight), F.conv2d(images.double(), weight.double()))
+
+
+def test_a_repeated_call_skips_its_checks_but_a_changed_one_does_not():
+    images, weight, bias = torch.randn(2, 3, 6, 6), torch.randn(4, 3, 3, 3), torch.randn(4)
+    first = ops.conv2d_relu(images, weight, bias, pool="max")
+    with mock.patch("mlfast.ops.conv.functional.check_convolution", side_effect=AssertionError):
+        assert ops.conv2d_relu(images, weight, bias, pool="max").equal(first)
+    assert ops.conv2d_relu(images, weight, bias, pool="avg").not_equal(first).any()
+    assert ops.conv2d(images, weight, bias).min() < 0
+    with pytest.raises(ValueError, match="bias must have shape"):
+        ops.conv2d_relu(images, weight, bias[:3], pool="max")
+    with on_backend("numba"):
+        assert_near(ops.conv2d_relu(images, weight, bias, pool="max"), first)

@@ -115,9 +115,10 @@ def _sample_bits(
     sends_all = _sums_afresh(half_step + 1)
     for group in range(len(fields)):
         update_fields(senders, is_binary, layer, group, block.size, half_step)
+        draws = min(_DRAWS, ceil_div(layer.out.shape[1] - group * GROUP, DRAW))
         for chain in range(block.size):
             active, beta = 0, _beta(chains, block.first + chain)
-            for draw in range(_DRAWS):
+            for draw in range(draws):
                 noise = draw_noise(seed, block.first + chain, half_step, _DRAWS * group + draw)
                 for half in unrolled(2):  # a whole draw would not fit in AVX2's registers
                     field = beta * fields[group, chain, 2 * draw + half]

@@ -189,7 +189,7 @@ def train(
     kind = step_kind(settings.units, is_clamped=False)
     sampler = _Sampler(
         make_layer(to_visible, block, states),
-        make_layer(to_hidden, block, nothing),
+        make_layer(to_hidden, block, weight[:0]),
         Chains(states, nothing.byte(), weight.new_empty(0), seeds[0], settings.n_states),
         settings.steps,
         persistent,

@@ -4,7 +4,8 @@ from torch import Tensor
 
 from mlfast.ops.checks import check_shape, check_tensors
 from mlfast.ops.conv.arguments import IntOrPair, check_convolution, one_integer, with_activation
-from mlfast.ops.conv.paths import convolve
+from mlfast.ops.conv.paths import convolve, reference
+from mlfast.ops.conv.shortcut import recall, signature
 from mlfast.ops.registry import public_op
 
 
@@ -28,8 +29,11 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """`torch.nn.functional.conv2d`, on our kernels where they are faster."""
+    key = signature(input, weight, bias, stride, padding, dilation, groups)
+    if options := recall(key):
+        return reference(input, weight, bias, None, options)
     options = check_convolution(input, weight, bias, stride, padding, dilation, groups)
-    return convolve("conv2d", input, weight, bias, None, options)
+    return convolve("conv2d", input, weight, bias, None, options, key)
 
 
 @public_op(_schema(2, is_fused=True))
@@ -70,9 +74,18 @@ def conv2d_relu(
     >>> conv2d_relu(images, weight, padding=1, pool="max").shape
     torch.Size([8, 32, 14, 14])
     """
-    options = check_convolution(input, weight, bias, stride, padding, dilation, groups)
+    arguments = input, weight, bias, stride, padding, dilation, groups
+    key = signature(*arguments, pool, pool_size) if residual is None else None
+    if options := recall(key):
+        return reference(input, weight, bias, None, options)
+    options = check_convolution(*arguments)
     options = with_activation(options, input, weight, residual, pool, pool_size)
-    return convolve("conv2d_relu", input, weight, bias, residual, options)
+    return convolve("conv2d_relu", input, weight, bias, residual, options, key)
+
+
+def _as_image(signal: Tensor) -> Tensor:
+    """As in torch, a signal is an image of one row, and comes out contiguous."""
+    return signal.contiguous().unsqueeze(-2)
 
 
 @public_op(_schema(1, is_fused=True))
@@ -97,13 +110,16 @@ def conv1d_relu(
     >>> conv1d_relu(torch.randn(8, 16, 100), torch.randn(32, 16, 5), pool="max").shape
     torch.Size([8, 32, 48])
     """
+    arguments = stride, padding, dilation, groups, pool, pool_size
+    key = signature(input, weight, bias, *arguments, "1d") if residual is None else None
+    if options := recall(key):
+        return reference(_as_image(input), _as_image(weight), bias, None, options).squeeze(-2)
     check_tensors(input=input, weight=weight, residual=residual, optional=("residual",))
     if input.ndim not in (2, 3):
         raise ValueError(f"input must be ([batch,] channels, length), got {tuple(input.shape)}")
     if weight.ndim != 3:
         raise ValueError(f"weight must be (out, in / groups, length), got {tuple(weight.shape)}")
-    # As in torch, a signal is an image of one row, and comes out contiguous.
-    input, weight = input.contiguous().unsqueeze(-2), weight.contiguous().unsqueeze(-2)
+    input, weight = _as_image(input), _as_image(weight)
     options = check_convolution(
         input,
         weight,
@@ -118,4 +134,4 @@ def conv1d_relu(
         residual = residual.unsqueeze(-2)
     window = (1, one_integer("pool_size", pool_size))
     options = with_activation(options, input, weight, residual, pool, window)
-    return convolve("conv1d_relu", input, weight, bias, residual, options).squeeze(-2)
+    return convolve("conv1d_relu", input, weight, bias, residual, options, key).squeeze(-2)

@@ -1,5 +1,7 @@
 """A checked convolution's reference, and the choice between that and the kernels."""
 
+from collections.abc import Hashable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,6 +11,7 @@ from mlfast.ops.conv.arguments import Options
 from mlfast.ops.conv.cost import kernel_wins, suits_winograd
 from mlfast.ops.conv.cudnn import Tensors, triton_wins
 from mlfast.ops.conv.fused import fused_convolution
+from mlfast.ops.conv.shortcut import remember
 from mlfast.ops.precision import autocast_dtype, autocast_obstacle, is_autocast
 from mlfast.ops.registry import needs_gradient
 
@@ -118,13 +121,16 @@ def convolve(
     bias: Tensor | None,
     residual: Tensor | None,
     options: Options,
+    key: Hashable = None,
 ) -> Tensor:
-    """Run a convolution whose arguments have been checked."""
+    """Run a convolution whose arguments have been checked. `key` is its `signature`."""
     if options.extra_padding != (0, 0):
         input = F.pad(input, (0, options.extra_padding[1], 0, options.extra_padding[0]))
     tensors = input, weight, bias, residual
     if on_gpu(input):
         return _convolve_on_gpu(op, tensors, options)
     wins = kernel_wins(input, weight, options, is_training=needs_gradient(*tensors))
+    if not wins and options.extra_padding == (0, 0):
+        remember(key, options)
     uses_kernels = runs_kernel(op, *tensors, wins=wins, obstacle=obstacle(input, options))
     return (_with_kernels if uses_kernels else reference)(*tensors, options)

@@ -9,7 +9,7 @@ from mlfast.ops.checks import (
     check_shape,
     check_tensors,
 )
-from mlfast.ops.precision import working_dtype
+from mlfast.ops.precision import as_dtype, working_dtype
 
 
 def check_arguments(
@@ -32,5 +32,9 @@ def check_arguments(
             f"got {tuple(visible.shape)}"
         )
     dtype = working_dtype(weight)
-    rows = visible.reshape(-1, weight.shape[0])
-    return rows.to(dtype), weight.to(dtype), visible_bias.to(dtype), hidden_bias.to(dtype)
+    rows = visible if visible.ndim == 2 else visible.reshape(-1, weight.shape[0])
+    if weight.dtype != dtype:
+        weight, visible_bias, hidden_bias = (
+            t.to(dtype) for t in (weight, visible_bias, hidden_bias)
+        )
+    return as_dtype(rows, dtype), weight, visible_bias, hidden_bias

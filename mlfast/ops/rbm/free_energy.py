@@ -5,11 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlfast.kernels.sizes import round_up
 from mlfast.ops.backends import runs_kernel
-from mlfast.ops.precision import full_precision
+from mlfast.ops.checks import is_readable
+from mlfast.ops.precision import as_dtype, full_precision
 from mlfast.ops.rbm.arguments import check_arguments
 from mlfast.ops.rbm.units import Units, check_kind, softplus
 from mlfast.ops.registry import kernel_op, needs_gradient, public_op
+
+_USUAL_DENSITY, _BREAK_EVEN_DENSITY = 0.2, 0.45
 
 
 def _sum_softplus_cpu(
@@ -62,7 +66,15 @@ _sum_softplus = kernel_op(
 
 
 def _kernel_wins(visible: Tensor, weight: Tensor) -> bool:
-    return visible.shape[0] >= 256 and visible.shape[0] * weight.numel() >= 1 << 22
+    """It works on 64 hidden units at a time, and gains by skipping zeros."""
+    (rows, _), hidden = visible.shape, weight.shape[1]
+    if not visible.is_cpu or rows < 256 or rows * weight.numel() < 1 << 22:
+        return False
+    sample = visible[:: rows // 16].detach()
+    density = (
+        int(sample.count_nonzero()) / sample.numel() if is_readable(sample) else _USUAL_DENSITY
+    )
+    return density * round_up(hidden, 64) < _BREAK_EVEN_DENSITY * hidden and weight.shape[0] >= 64
 
 
 @public_op(
@@ -103,4 +115,4 @@ def free_energy(
         else:
             hidden_part = softplus(torch.addmm(c, rows, w)).sum(1)
         energy = Units(check_kind(units)).bias_energy(rows, b) - hidden_part
-    return energy.view(visible.shape[:-1]).to(weight.dtype)
+    return as_dtype(energy if visible.ndim == 2 else energy.view(visible.shape[:-1]), weight.dtype)

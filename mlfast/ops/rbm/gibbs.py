@@ -10,7 +10,7 @@ from mlfast.kernels.philox import WORD, philox
 from mlfast.kernels.sizes import ceil_div
 from mlfast.ops.backends import on_gpu, runs_kernel
 from mlfast.ops.checks import check_count, check_fits, check_real, check_tensors, check_values
-from mlfast.ops.precision import full_precision
+from mlfast.ops.precision import as_dtype, full_precision
 from mlfast.ops.rbm.arguments import check_arguments
 from mlfast.ops.rbm.units import BERNOULLI, Units, check_units
 from mlfast.ops.registry import kernel_op, public_op
@@ -190,7 +190,8 @@ def gibbs(
     betas = None if beta is None else _check_beta(beta, visible, w, kind)
     kind.check_values("visible", rows)
     # An infinite bias pins a unit, which is fine. Anything that makes a field NaN is not.
-    is_defined = w.sum().isfinite() & ~(b.amax().isnan() | c.amax().isnan())
+    total = 0 * w.sum() + torch.cat((b, c)).amax()
+    is_defined = total == total  # `isnan` and a negation take twice as long
     check_values(is_defined, "weight must be finite, and the biases must not be NaN")
 
     wins = not on_gpu(w) or kind.n_states <= _MOST_STATES_ON_GPU
@@ -199,6 +200,6 @@ def gibbs(
     )
     sampler = _gibbs if uses_kernel else _reference
     v, h = sampler(rows, w, b, c, mask, betas, draw_seed(w, generator), steps, *kind)
-    return v.view(visible.shape).to(weight.dtype), h.view(*visible.shape[:-1], w.shape[1]).to(
-        weight.dtype
-    )
+    if visible.ndim != 2:
+        v, h = v.view(visible.shape), h.view(*visible.shape[:-1], w.shape[1])
+    return as_dtype(v, weight.dtype), as_dtype(h, weight.dtype)
