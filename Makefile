@@ -4,7 +4,7 @@ REPORT ?= build/gpu-report.md
 MINUTES ?= 8
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs benchmark gpu-check
+.PHONY: demo test lint docs benchmark sweep install-check gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/mlfast demo --out plots
@@ -27,6 +27,12 @@ benchmark: $(VENV)/installed
 	mkdir -p build
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/pytest benchmarks --ignore benchmarks/gpu --benchmark-quiet --benchmark-json build/benchmarks.json -k "$(ONLY)"
 	$(BIN)/python -m benchmarks.report build/benchmarks.json docs
+
+sweep: $(VENV)/installed
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.sweep $(ARGS)
+
+install-check:
+	.ci/install
 
 # Installs and downloads nothing: it builds with, and runs on, the packages that $(PYTHON) has.
 gpu-check:

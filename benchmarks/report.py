@@ -36,9 +36,11 @@ def _replace_block(page, name, text):
     return block.sub(lambda match: f"{match[1]}{text}\n{match[2]}", page)
 
 
-def _chart(page):
-    """A bar for each row of the page that has a target."""
-    rows = re.findall(r"^\| ([^|]+) \|[^|]+\|[^|]+\| ([\d.]+)×[^|]*\| [\d.]+×", page, re.MULTILINE)
+def _rows_with_targets(page):
+    return re.findall(r"^\| ([^|]+) \|[^|]*\|[^|]*\| ([\d.]+)×[^|]*\| [\d.]+×", page, re.MULTILINE)
+
+
+def _chart(rows):
     works, ratios = [work for work, _ in rows], [float(ratio) for _, ratio in rows]
     figure = Figure((9, 0.8 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
@@ -58,7 +60,10 @@ def main(results_path, docs):
     for name, table in tables(run, peak).items():
         page = _replace_block(page, name, table)
     path.write_text(page)
-    _chart(page).savefig(docs / "benchmarks.png", dpi=90)
+    rows = _rows_with_targets(page)
+    _chart(rows).savefig(docs / "benchmarks.png", dpi=90)
+    headlines = [(label, dict(rows)[work]) for label, work in HEADLINES.items()]
+    _chart(headlines).savefig(docs / "headlines.png", dpi=90)
 
 
 if __name__ == "__main__":

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 # Names stay valid when code moves. Each package is imported only if a file needs it.
-_PACKAGES = ("mlfast.estimators", "mlfast.models", "mlfast.nn", "mlfast.preprocessing")
+PACKAGES = ("mlfast.estimators", "mlfast.models", "mlfast.nn", "mlfast.preprocessing")
 
 
 def _public_class(name: str) -> type | None:
     package, _, member = name.rpartition(".")
-    if package not in _PACKAGES:
+    if package not in PACKAGES:
         return None
     module = importlib.import_module(package)
     kind = getattr(module, member) if member in module.__all__ else None

@@ -132,9 +132,9 @@ class Checkpoint:
             raise ValueError(f"{self.path} is not a checkpoint, and will not be overwritten")
         if not saved["standings"]["history"]:  # no epoch was finished, so nothing is lost
             return None
-        different = [
-            name for name in self.settings if saved["settings"].get(name) != self.settings[name]
-        ]
+        # A later version of torch or mlfast may have more settings.
+        known = self.settings | saved["settings"]
+        different = [name for name, value in self.settings.items() if known[name] != value]
         if not different and self.trained_at_start not in saved["trained"]:
             different = ["set of frozen parameters"]
         if not different and not self._has_the_frozen_weights(saved):
