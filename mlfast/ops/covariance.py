@@ -26,7 +26,7 @@ class Observations(NamedTuple):
         """A row that counts. Subtracting it first loses no digits and makes a constant column 0."""
         x = self.x.detach()
         if self.shares is None:
-            return x[..., 0, :]
+            return x.select(-2, 0)
         return x.take_along_dim(self.shares.argmax(-1)[..., None, None], dim=-2)[..., 0, :]
 
     def divisors(self) -> Tensor:
@@ -39,24 +39,29 @@ class Observations(NamedTuple):
 
     def centred(self) -> tuple[Tensor, Tensor]:
         """Return the mean minus the origin, and the rows minus the mean."""
-        rows = self.x - self.origin()[..., None, :]
+        rows = self.x - self.origin().unsqueeze(-2)
         if self.shares is None:
             offset = rows.mean(-2)
-        else:
-            rows = torch.where((self.shares[..., None] != 0) | rows.isfinite(), rows, 0)
-            offset = (rows * self.shares[..., None]).sum(-2)
+            return offset, rows.sub_(offset.unsqueeze(-2))
+        rows = torch.where((self.shares[..., None] != 0) | rows.isfinite(), rows, 0)
+        offset = (rows * self.shares[..., None]).sum(-2)
         return offset, rows - offset[..., None, :]
+
+
+def _scatter(left: Tensor, right: Tensor) -> Tensor:
+    with full_precision(right):
+        if right.shape[-2] <= _LONGEST_SUM:
+            return left.mT @ right
+        pairs = zip(left.tensor_split(_PIECES, -2), right.tensor_split(_PIECES, -2), strict=True)
+        return functools.reduce(torch.add, [a.mT @ b for a, b in pairs])
 
 
 def _reference(data: Observations) -> tuple[Tensor, Tensor]:
     offset, centred = data.centred()
-    weighted = centred if data.shares is None else centred * data.shares[..., None]
-    pieces = 1 if centred.shape[-2] <= _LONGEST_SUM else _PIECES
-    pairs = zip(weighted.tensor_split(pieces, -2), centred.tensor_split(pieces, -2), strict=True)
-    with full_precision(centred):
-        scatter = functools.reduce(torch.add, [left.mT @ right for left, right in pairs])
-    scatter = scatter if data.shares is None else (scatter + scatter.mT) / 2
-    return offset, scatter / data.divisors()[..., None, None]
+    if data.shares is None:
+        return offset, _scatter(centred, centred) / (centred.shape[-2] - data.correction)
+    scatter = _scatter(centred * data.shares[..., None], centred)
+    return offset, (scatter + scatter.mT) / 2 / data.divisors()[..., None, None]
 
 
 def _moments_cpu(x: Tensor, shares: Tensor | None, correction: int) -> tuple[Tensor, Tensor]:

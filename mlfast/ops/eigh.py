@@ -18,6 +18,12 @@ from mlfast.ops.registry import kernel_op, needs_gradient, public_op
 
 _REPEATED_IN_EPS = 8  # eigenvalues this close, relative to the largest, are the same one
 _TOO_CLOSE_IN_EPS = 1000  # for a second derivative, whose error is eps / gap
+_FEWEST_UNSIGNED_ENTRIES = 1025  # below, LAPACK is done before a kernel has started
+
+
+def is_cheap_to_read(tensor: Tensor) -> bool:
+    """Whether a shortcut may depend on this tensor's values: a GPU would have to be waited for."""
+    return tensor.is_cpu and is_readable(tensor)
 
 
 def leading_signs(rows: Tensor) -> Tensor:
@@ -26,19 +32,19 @@ def leading_signs(rows: Tensor) -> Tensor:
     highest, lowest = rows.amax(-1, keepdim=True), rows.amin(-1, keepdim=True)
     tied = highest.maximum(-lowest) * (1 - TIE_IN_EPS * torch.finfo(rows.dtype).eps)
     leader = highest + lowest
-    is_contested = (highest.minimum(-lowest) >= tied).any()
-    if not (rows.is_cpu and is_readable(is_contested)) or is_contested:  # the search is slow
+    if not is_cheap_to_read(rows) or (highest.minimum(-lowest) >= tied).any():  # the search is slow
         leader = rows.gather(-1, (rows.abs() >= tied).max(-1, keepdim=True).indices)
     return torch.ones_like(leader).copysign(leader)
 
 
-def _finite_triangles(a: Tensor) -> tuple[Tensor, Tensor | float]:
+def _finite_triangles(a: Tensor) -> tuple[Tensor, Tensor | None]:
     """Zero the matrices that are not finite, because one would make torch fail the whole batch.
 
-    Also returns a factor for the results, shaped like the eigenvalues: NaN for those, else 1.
+    Also returns a factor for the results, shaped like the eigenvalues: NaN for those, else 1. It is
+    None if all are known to be finite.
     """
-    if a.is_cpu and is_readable(total := a.sum()) and cmath.isfinite(total.item()):
-        return a, 1.0
+    if is_cheap_to_read(a) and cmath.isfinite(a.sum().item()):
+        return a, None
     lower = a.tril()
     factor = 1 + 0 * lower.abs().amax((-2, -1))[..., None]
     return torch.where(factor[..., None] == 1, lower, 0), factor
@@ -49,22 +55,36 @@ def _linalg(a: Tensor) -> ModuleType:
     return cusolver if a.is_cuda and a.numel() != 0 else torch.linalg
 
 
-def _solve_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
+def _unsigned_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
     lower, factor = _finite_triangles(a)
     try:
         values, vectors = _linalg(a).eigh(lower)
     except torch.linalg.LinAlgError:  # in float32, LAPACK can fail to converge on low ranks
         values, vectors = (part.to(a.dtype) for part in _linalg(a).eigh(lower.double()))
-    signs = leading_signs(vectors.mT)[..., 0] * factor
+    if factor is None:
+        return values, vectors
+    return values * factor, vectors.mul_(factor[..., None])
+
+
+def _solve_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
+    values, vectors = _unsigned_with_torch(a)
     # Forward mode refuses a function whose result is a view.
-    return values * factor, vectors.mul_(signs[..., None, :]).detach()
+    return values, vectors.mul_(leading_signs(vectors.mT).mT).detach()
+
+
+def _rounding(values: Tensor, in_eps: int) -> Tensor:
+    return in_eps * torch.finfo(values.dtype).eps * values.abs().amax(-1, keepdim=True)
+
+
+def _differences(values: Tensor) -> Tensor:
+    """values[j] - values[i]."""
+    return values.unsqueeze(-2) - values.unsqueeze(-1)
 
 
 def _gaps(values: Tensor, ties_in_eps: int) -> tuple[Tensor, Tensor]:
-    """values[j] - values[i], and whether that is within rounding of 0."""
-    gaps = values[..., None, :] - values[..., :, None]
-    rounding = ties_in_eps * torch.finfo(values.dtype).eps * values.abs().amax(-1)
-    return gaps, gaps.abs() <= rounding[..., None, None]
+    """`_differences`, and whether each is within rounding of 0."""
+    gaps = _differences(values)
+    return gaps, gaps.abs() <= _rounding(values, ties_in_eps)[..., None]
 
 
 def _divide(numerators: Tensor, gaps: Tensor, is_left_out: Tensor) -> Tensor:
@@ -75,9 +95,8 @@ def without_second_derivative_at_ties(gradient: Tensor, values: Tensor) -> Tenso
     """`gradient`, but with a NaN derivative where eigenvalues are too close for a right one."""
     is_tied = _gaps(values, _TOO_CLOSE_IN_EPS)[1].sum((-2, -1)) > values.shape[-1]
     zero = (values - values.detach()).sum(-1).abs()
-    return (
-        gradient + torch.where(is_tied, (zero + ~is_tied).sqrt(), 0)[..., None, None]
-    )  # √ has no slope at 0
+    no_slope = torch.where(is_tied, (zero + ~is_tied).sqrt(), 0)  # √ has none at 0
+    return gradient + no_slope[..., None, None]
 
 
 def differentiable(plain: Any, with_jvp: Any) -> Any:
@@ -97,6 +116,20 @@ def _setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None
     ctx.set_materialize_grads(False)
 
 
+def _rotations(turn: Tensor, values: Tensor) -> Tensor:
+    """The skew part of `turn` over the gaps between eigenvalues, with 0 on the diagonal."""
+    skew = (turn - turn.mT).mul_(0.5)
+    if is_cheap_to_read(values) and (values.diff() > _rounding(values, _REPEATED_IN_EPS)).all():
+        gaps = _differences(values)
+        gaps.diagonal(0, -2, -1).fill_(1)
+        return skew / gaps
+    # Vectors of a repeated eigenvalue can turn freely among themselves. A function that has a
+    # gradient there does not change when they do: those terms are 0, not torch's 0 / 0.
+    gaps, is_tied = _gaps(values, _REPEATED_IN_EPS)
+    noise = _REPEATED_IN_EPS * torch.finfo(turn.dtype).eps * turn.abs().sum(-2, keepdim=True)
+    return _divide(skew, gaps, is_tied & (skew.abs() <= noise + noise.mT))
+
+
 def _backward(ctx: Any, d_values: Tensor | None, d_vectors: Tensor | None) -> Tensor | None:
     if d_values is None and d_vectors is None:
         return None
@@ -105,14 +138,7 @@ def _backward(ctx: Any, d_values: Tensor | None, d_vectors: Tensor | None) -> Te
         if d_vectors is None:
             gradient = vectors * d_values[..., None, :] @ vectors.mT  # type: ignore[index]
         else:
-            turn = vectors.mT @ d_vectors
-            skew, (gaps, is_tied) = (turn - turn.mT) / 2, _gaps(values, _REPEATED_IN_EPS)
-            # Vectors of a repeated eigenvalue can turn freely among themselves. A function that has
-            # a gradient there does not change when they do: those terms are 0, not torch's 0 / 0.
-            noise = (
-                _REPEATED_IN_EPS * torch.finfo(turn.dtype).eps * turn.abs().sum(-2, keepdim=True)
-            )
-            inner = _divide(skew, gaps, is_tied & (skew.abs() <= noise + noise.mT))
+            inner = _rotations(vectors.mT @ d_vectors, values)
             inner = inner if d_values is None else inner + torch.diag_embed(d_values)
             gradient = vectors @ inner @ vectors.mT
     return (
@@ -186,15 +212,33 @@ _eigvalsh = kernel_op(
 )
 
 
-def _runs_kernel(op: str, a: Tensor) -> bool:
+def _runs_kernel(op: str, a: Tensor, fewest_entries: int = 0) -> bool:
     n = a.shape[-1]
     if on_gpu(a):
         obstacle = "the matrices are too large" if n > gpu_kernels.LARGEST_MATRIX else None
         return runs_kernel(op, a, obstacle=obstacle, gpu="cuda")
     # A group of lanes costs the same however few of them are filled.
-    return runs_kernel(
-        op, a, wins=n <= 32 or (n <= 256 and a.numel() >= n * n * (n // 12)), gpu="cuda"
-    )
+    fills_lanes = n <= 32 or (n <= 256 and a.numel() >= n * n * (n // 12))
+    return runs_kernel(op, a, wins=fills_lanes and a.numel() >= fewest_entries, gpu="cuda")
+
+
+def _solve_with_kernel(a: Tensor) -> tuple[Tensor, Tensor]:
+    if a.ndim == 3:
+        return _eigh(a)
+    values, vectors = _eigh(a.reshape(-1, *a.shape[-2:]))
+    return values.view(a.shape[:-1]), vectors.mT.view(a.shape).mT
+
+
+def unsigned_eigh(a: Tensor) -> tuple[Tensor, Tensor]:
+    """`eigh` with any signs, for checked real matrices that autograd does not follow."""
+    if _runs_kernel("eigh", a, _FEWEST_UNSIGNED_ENTRIES):
+        return _solve_with_kernel(a)
+    return _unsigned_with_torch(a)
+
+
+def may_be_differentiated(tensor: Tensor) -> bool:
+    """If not, no autograd function is needed, and one costs more than solving a small matrix."""
+    return needs_gradient(tensor) or is_transformed()
 
 
 def check_square(A: Tensor) -> None:
@@ -218,9 +262,9 @@ def _lower(A: Tensor, UPLO: str) -> Tensor:
 
 
 def _as_result(result: Tensor, A: Tensor) -> Tensor:
-    return (
-        result if A.is_complex() or is_autocast(A) else result.to(A.dtype)
-    )  # torch's autocast too
+    if result.dtype == A.dtype or A.is_complex() or is_autocast(A):  # as torch's under autocast
+        return result
+    return result.to(A.dtype)
 
 
 @public_op('(Tensor A, str UPLO="L") -> (Tensor, Tensor)')
@@ -250,12 +294,13 @@ def eigh(A: Tensor, UPLO: str = "L") -> tuple[Tensor, Tensor]:
     """
     a = _lower(A, UPLO)
     if _runs_kernel("eigh", a):
-        values, vectors = _eigh(a.reshape(-1, *a.shape[-2:]))
-        values, vectors = values.view(a.shape[:-1]), vectors.mT.view(a.shape).mT
+        values, vectors = _solve_with_kernel(a)
     elif a.numel() == 0 or a.is_complex():
         values, vectors = _linalg(a).eigh(a)
+    elif may_be_differentiated(a):
+        values, vectors = differentiable(_Reference, _ReferenceWithJvp).apply(a)
     else:
-        values, vectors = (differentiable(_Reference, _ReferenceWithJvp)).apply(a)
+        values, vectors = _solve_with_torch(a)
     return torch.return_types.linalg_eigh((_as_result(values, A), _as_result(vectors, A)))  # type: ignore[attr-defined]
 
 
@@ -263,12 +308,13 @@ def eigh(A: Tensor, UPLO: str = "L") -> tuple[Tensor, Tensor]:
 def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
     """The eigenvalues of `eigh`, at a fraction of its cost where they need no gradient."""
     a = _lower(A, UPLO)
-    if needs_gradient(a) or is_transformed() or a.numel() == 0:
+    if may_be_differentiated(a) or a.numel() == 0:
         return eigh(A, UPLO)[0]
     if _runs_kernel("eigvalsh", a):
         return _as_result(_eigvalsh(a.reshape(-1, *a.shape[-2:])).view(a.shape[:-1]), A)
     lower, factor = _finite_triangles(a)
-    return _as_result(_linalg(a).eigvalsh(lower) * factor, A)
+    values = _linalg(a).eigvalsh(lower)
+    return _as_result(values if factor is None else values * factor, A)
 
 
 @public_op('(Tensor A, str UPLO="L") -> (Tensor, Tensor, Tensor)')

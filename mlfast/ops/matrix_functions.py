@@ -12,14 +12,22 @@ import torch
 from torch import Tensor
 
 from mlfast.ops.checks import check_floating
-from mlfast.ops.eigh import check_square, differentiable, eigh, without_second_derivative_at_ties
+from mlfast.ops.eigh import (
+    check_square,
+    differentiable,
+    eigh,
+    is_cheap_to_read,
+    may_be_differentiated,
+    unsigned_eigh,
+    without_second_derivative_at_ties,
+)
 from mlfast.ops.precision import full_precision, working_dtype
 from mlfast.ops.registry import public_op
 
 
 class _ScalarFunction(NamedTuple):
     values: Callable[[Tensor, float], Tensor]
-    slopes: Callable[[Tensor, Tensor, float], Tensor]  # between a low and a high eigenvalue
+    slopes: Callable[[Tensor, Tensor, float], Tensor]  # between a column and a row of eigenvalues
 
 
 def _over(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -30,13 +38,26 @@ def _over(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 def _root(values: Tensor) -> Tensor:
     """The square root, reading as 0 what only rounding has made negative."""
+    if is_cheap_to_read(values) and values.min().item() >= 0:
+        return values.sqrt()
     rounding = (
         values.shape[-1] * torch.finfo(values.dtype).eps * values.abs().amax(-1, keepdim=True)
     )
     return torch.where((values < 0) & (values >= -rounding), 0, values).sqrt()
 
 
-def _clamp_slopes(low: Tensor, high: Tensor, floor: float) -> Tensor:
+def _log_slopes(a: Tensor, b: Tensor, _: float) -> Tensor:
+    low = a.minimum(b)
+    return _over(torch.log1p, (a.maximum(b) - low) / low) / low
+
+
+def _exp_slopes(a: Tensor, b: Tensor, _: float) -> Tensor:
+    high = a.maximum(b)
+    return _over(torch.expm1, a.minimum(b) - high) * high.exp()
+
+
+def _clamp_slopes(a: Tensor, b: Tensor, floor: float) -> Tensor:
+    low, high = a.minimum(b), a.maximum(b)
     straddles = (low < floor) & (high >= floor)
     return torch.where(
         straddles,
@@ -52,12 +73,8 @@ _FUNCTIONS = {
     "invsqrt": _ScalarFunction(
         lambda x, _: x.rsqrt(), lambda a, b, _: -a.rsqrt() * b.rsqrt() / (a.sqrt() + b.sqrt())
     ),
-    "log": _ScalarFunction(
-        lambda x, _: x.log(), lambda a, b, _: _over(torch.log1p, (b - a) / a) / a
-    ),
-    "exp": _ScalarFunction(
-        lambda x, _: x.exp(), lambda a, b, _: _over(torch.expm1, a - b) * b.exp()
-    ),
+    "log": _ScalarFunction(lambda x, _: x.log(), _log_slopes),
+    "exp": _ScalarFunction(lambda x, _: x.exp(), _exp_slopes),
     "clamp": _ScalarFunction(lambda x, floor: x.clamp(min=floor), _clamp_slopes),
 }
 
@@ -67,10 +84,7 @@ def _derivative(ctx: Any, change: Tensor) -> Tensor:
     is_differentiated = torch.is_grad_enabled() and matrix.requires_grad
     if is_differentiated:  # the saved eigenpairs are constants to autograd
         values, vectors = eigh(matrix)
-    rows, columns = values[..., :, None], values[..., None, :]
-    slopes = _FUNCTIONS[ctx.name].slopes(
-        rows.minimum(columns), rows.maximum(columns), ctx.parameter
-    )
+    slopes = _FUNCTIONS[ctx.name].slopes(values.unsqueeze(-1), values.unsqueeze(-2), ctx.parameter)
     with full_precision(change):
         result = vectors @ (vectors.mT @ change @ vectors * slopes) @ vectors.mT
     return without_second_derivative_at_ties(result, values) if is_differentiated else result
@@ -84,7 +98,7 @@ class _MatrixFunction(torch.autograd.Function):
         matrix: Tensor, values: Tensor, vectors: Tensor, name: str, parameter: float
     ) -> Tensor:
         with full_precision(matrix):
-            return vectors * _FUNCTIONS[name].values(values, parameter)[..., None, :] @ vectors.mT
+            return vectors * _FUNCTIONS[name].values(values, parameter).unsqueeze(-2) @ vectors.mT
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -111,11 +125,15 @@ def _apply(name: str, A: Tensor, parameter: float = 0.0) -> Tensor:
     check_square(A)
     check_floating("A", A)
     matrix = A.to(working_dtype(A))
-    matrix = (matrix + matrix.mT) / 2
+    matrix = matrix.lerp(matrix.mT, 0.5)
     if matrix.numel() == 0:
         return matrix.to(A.dtype)
-    function = differentiable(_MatrixFunction, _MatrixFunctionWithJvp)
-    return function.apply(matrix, *eigh(matrix.detach()), name, parameter).to(A.dtype)
+    if may_be_differentiated(matrix):
+        function = differentiable(_MatrixFunction, _MatrixFunctionWithJvp)
+        result = function.apply(matrix, *unsigned_eigh(matrix.detach()), name, parameter)
+    else:
+        result = _MatrixFunction.forward(matrix, *unsigned_eigh(matrix), name, parameter)
+    return result.to(A.dtype)
 
 
 @public_op("(Tensor A) -> Tensor")
