@@ -1,6 +1,7 @@
 """Arrays, DataFrames, sparse matrices and tensors, as the estimators read and return them."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,20 @@ from mlfast.ops.precision import working_dtype
 _BLOCK_VALUES = 1 << 21  # converted at a time
 
 
+def _check_array(X: Any, min_rows: int, accept_sparse: bool) -> Any:
+    """scikit-learn's check, which takes longer than a small fit, unless it has nothing to do."""
+    is_matrix = type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind in "biuf"
+    if is_matrix and len(X) >= min_rows and X.shape[1] > 0:
+        return X
+    return check_array(
+        X,
+        accept_sparse="csr" if accept_sparse else False,
+        ensure_min_samples=min_rows,
+        ensure_all_finite=scipy.sparse.issparse(X),  # dense data is checked as it is read
+        input_name="X",
+    )
+
+
 class Table:
     """A checked matrix, which is not copied or converted as a whole."""
 
@@ -31,13 +46,7 @@ class Table:
                 )
             self.values, self.dtype, self.device = X, working_dtype(X), X.device
         else:
-            self.values = check_array(
-                X,
-                accept_sparse="csr" if accept_sparse else False,
-                ensure_min_samples=min_rows,
-                ensure_all_finite=scipy.sparse.issparse(X),  # dense data is checked as it is read
-                input_name="X",
-            )
+            self.values = _check_array(X, min_rows, accept_sparse)
             is_single = self.values.dtype.kind == "f" and self.values.dtype.itemsize == 4
             self.dtype, self.device = (
                 torch.float32 if is_single else torch.float64,
@@ -85,7 +94,7 @@ class Table:
 
     def require_finite(self, summary: Tensor) -> None:
         """Raise if `summary`, into which every value has gone, is not finite."""
-        if summary.isfinite().all():
+        if math.isfinite(summary.sum().item()) or summary.isfinite().all():  # a sum can overflow
             return
         first_row = 0
         for block in () if self.is_sparse else self.blocks():

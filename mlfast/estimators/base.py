@@ -1,5 +1,6 @@
 """What the estimators share of scikit-learn's protocol."""
 
+import functools
 from typing import Any
 
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -9,6 +10,11 @@ class Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
     """Names its outputs after its class, and keeps float32 as float32."""
 
     _accepts_sparse = True
+
+    @classmethod
+    @functools.cache
+    def _get_param_names(cls) -> list[str]:  # every fit asks, and reading a signature is slow
+        return super()._get_param_names()
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

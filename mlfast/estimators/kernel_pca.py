@@ -1,5 +1,6 @@
 """`KernelPCA`, with scikit-learn's interface."""
 
+import contextlib
 import math
 from typing import Any, ClassVar, Self
 
@@ -11,13 +12,39 @@ from torch import Tensor
 from mlfast.arrays import as_tensor
 from mlfast.estimators import krylov
 from mlfast.estimators.base import Transformer
+from mlfast.estimators.pca_model import scores_of
 from mlfast.ops.checks import check_fits
 from mlfast.ops.pca import leading_pairs
+from mlfast.ops.registry import needs_gradient
 from mlfast.tables import Table
 
 _KERNELS = ("linear", "rbf", "poly")
-_LARGEST_DIRECT = 2048  # with more rows, a few components are found faster by iteration
-_OVERSAMPLES, _TOLERANCE = 10, 1e-10
+_BLOCK_ROWS = 2048  # transformed at a time
+_LARGEST_DIRECT = 2048  # with more rows, a direct solution is the last resort
+_OVERSAMPLES, _TOLERANCE = 2, 1e-12
+
+
+def _affordable_products(n: int, width: int) -> int:
+    """How many products with `width` vectors to try before solving directly."""
+    if n > _LARGEST_DIRECT:
+        return krylov.MOST_PRODUCTS if n > 4 * krylov.MOST_BLOCKS * width else 0
+    return n // (2 * width) if n >= 80 * max(width, 5) else 0  # as long as solving directly takes
+
+
+def _leading_pairs(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    n, width = len(matrix), k + _OVERSAMPLES
+    if products := _affordable_products(n, width):
+        start = torch.randn(width, n, generator=torch.Generator()).to(matrix)
+        with contextlib.suppress(krylov.StalledError):
+            return krylov.leading_pairs(
+                lambda rows: rows @ matrix.T, start, k, _TOLERANCE, products
+            )
+    return leading_pairs(matrix, k)
+
+
+def _centre(matrix: Tensor, column_means: Tensor) -> Tensor:
+    """Move a kernel matrix's origin to the mean of the fitted rows, in place."""
+    return matrix.sub_(column_means).sub_(matrix.mean(1, keepdim=True))
 
 
 class KernelPCA(Transformer):
@@ -66,22 +93,28 @@ class KernelPCA(Transformer):
         gamma = 1 / x.shape[1] if self.gamma is None else self.gamma
         if self.kernel == "poly":
             return (x @ fitted.T).mul_(gamma).add_(self.coef0).pow_(self.degree)
-        centre = fitted.mean(
-            0
-        )  # the other two do not depend on the origin, and lose digits far from it
+        centre = fitted.mean(0)  # the other two ignore the origin, and lose digits far from it
         x, fitted = x - centre, fitted - centre
         if self.kernel == "linear":
             return x @ fitted.T
-        distances = (
-            (x @ fitted.T)
-            .mul_(-2)
-            .add_(x.square().sum(1, keepdim=True))
-            .add_(fitted.square().sum(1))
-        )
-        return distances.clamp_(min=0).mul_(-gamma).exp_()
+        # Two more columns add the squared norms within the product.
+        left = torch.column_stack((-2 * x, x.square().sum(1), x.new_ones(len(x))))
+        right = torch.column_stack((fitted, x.new_ones(len(fitted)), fitted.square().sum(1)))
+        return (-gamma * left @ right.T).clamp_(max=0).exp_()
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the components of `X`, (samples, features). An error changes nothing."""
+        self._fit(X)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        table, matrix = self._fit(X)  # `transform` would compute this matrix again
+        if table.is_tensor and needs_gradient(X):
+            return self.transform(X)
+        return table.like(self._project(matrix).to(table.dtype))
+
+    def _fit(self, X: Any) -> tuple[Table, Tensor]:
+        """Returns the checked `X`, and its centred kernel matrix."""
         self._validate_params()
         if self.kernel not in _KERNELS:
             raise ValueError(
@@ -93,14 +126,9 @@ class KernelPCA(Transformer):
         matrix = self._kernel_matrix(x, x)
         means, size = matrix.mean(0), matrix.diagonal().abs().max()
         table.require_finite(means)
-        matrix.sub_(means).sub_(means[:, None]).add_(means.mean())
 
         k = min(self.n_components or table.n, table.n)
-        if table.n > max(_LARGEST_DIRECT, 4 * krylov.MOST_BLOCKS * (k + _OVERSAMPLES)):
-            start = torch.randn(table.n, k + _OVERSAMPLES, generator=torch.Generator()).to(matrix)
-            values, rows = krylov.leading_pairs(matrix.matmul, start, k, _TOLERANCE)
-        else:
-            values, rows = leading_pairs(matrix, k)
+        values, rows = _leading_pairs(_centre(matrix, means), k)
         noise = math.sqrt(table.n) * torch.finfo(values.dtype).eps * 4 * size.maximum(values[0])
         values = torch.where(values > noise, values, 0)
         k = k if self.n_components else int((values > 0).sum())
@@ -111,23 +139,30 @@ class KernelPCA(Transformer):
             table.like(values[:k]),
             table.like(rows[:k].T.clone()),
         )
-        return self
+        return table, matrix
+
+    def _tensor(self, name: str, device: torch.device) -> Tensor:
+        return as_tensor(name, getattr(self, name)).to(device)
+
+    def _project(self, centred: Tensor) -> Tensor:
+        values, vectors = (
+            self._tensor(name, centred.device) for name in ("eigenvalues_", "eigenvectors_")
+        )
+        weights = vectors * torch.where(values > 0, values.rsqrt(), 0)
+        return scores_of(centred, weights.T.contiguous())
 
     def transform(self, X: Any) -> Any:
         """Project `X` onto the components."""
         check_is_fitted(self)
         table = Table(X, accept_sparse=False)
         validate_data(self, X, reset=False, skip_check_array=True)
-        fitted, means, values, vectors = (
-            as_tensor(name, getattr(self, name)).to(table.device)
-            for name in ("X_fit_", "_column_means", "eigenvalues_", "eigenvectors_")
-        )
-        weights, scores = vectors * torch.where(values > 0, values.rsqrt(), 0), []
-        for rows in (X if table.is_tensor else table.dense()).split(_LARGEST_DIRECT):
-            matrix = self._kernel_matrix(rows.double(), fitted) - means
-            row_means = matrix.mean(1, keepdim=True)
-            table.require_finite(row_means + rows.sum())
-            scores.append((matrix - row_means) @ weights)
+        fitted, means = (self._tensor(name, table.device) for name in ("X_fit_", "_column_means"))
+        scores = []
+        for rows in (X if table.is_tensor else table.dense()).split(_BLOCK_ROWS):
+            matrix = self._kernel_matrix(rows.double(), fitted)
+            matrix = _centre(matrix.clone() if matrix.requires_grad else matrix, means)
+            table.require_finite(matrix[:, 0] + rows.sum())  # centring spreads NaN along a row
+            scores.append(self._project(matrix))
         return table.like(torch.cat(scores).to(table.dtype))
 
     @property

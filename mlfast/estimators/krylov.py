@@ -9,39 +9,49 @@ from mlfast.ops.eigh import leading_signs
 
 # In blocks of vectors: when the basis has grown to the first size, it is cut back to the second.
 MOST_BLOCKS, _KEPT_BLOCKS = 8, 3
-_MOST_PRODUCTS = 2000
+MOST_PRODUCTS = 2000
 ROUNDING = 1e-13  # of a float64 product, relative to the largest eigenvalue
+
+
+class StalledError(RuntimeError):
+    """The pairs were not within the tolerance after the products that were allowed."""
 
 
 def _orthonormal(block: Tensor, basis: Tensor) -> Tensor:
     for _ in range(2):  # once is not enough if the block lies nearly within the basis
-        block = torch.linalg.qr(block - basis @ (basis.T @ block)).Q
+        block = torch.linalg.qr(block.addmm(block @ basis.T, basis, alpha=-1).T).Q.T
     return block
 
 
 def leading_pairs(
-    multiply: Callable[[Tensor], Tensor], start: Tensor, k: int, tolerance: float
+    multiply: Callable[[Tensor], Tensor],
+    start: Tensor,
+    k: int,
+    tolerance: float,
+    most_products: int = MOST_PRODUCTS,
 ) -> tuple[Tensor, Tensor]:
-    """Return the k largest eigenvalues, descending, and their vectors in rows.
+    """Return the k largest eigenvalues, descending, and their vectors.
 
-    `start` is a random block of at least k columns. Each pair (λ, v) that is returned has
-    ‖A v - λ v‖ ≤ `tolerance` λ, or as little as float64 allows beside the largest λ.
+    Vectors are rows, and `start` is a random block of at least k. Each pair (λ, v) that is returned
+    has ‖A v - λ v‖ ≤ `tolerance` λ, or as little as float64 allows beside the largest λ.
     """
-    width, block = start.shape[1], start
-    basis = images = start[:, :0]
-    for _ in range(_MOST_PRODUCTS):
-        block = _orthonormal(block, basis)
-        basis, images = torch.cat((basis, block), 1), torch.cat((images, multiply(block)), 1)
-        values, mixtures = (part.flip(-1) for part in torch.linalg.eigh(basis.T @ images))
-        vectors = basis @ mixtures[:, :width]
-        block = images @ mixtures[:, :width] - vectors * values[:width]
-        residual = block[:, :k].norm(dim=0)
-        if (residual <= tolerance * values[:k].abs() + ROUNDING * values[0].abs()).all():
-            rows = vectors[:, :k].T
-            return values[:k], (rows * leading_signs(rows)).contiguous()
-        if basis.shape[1] >= MOST_BLOCKS * width:
-            kept = mixtures[:, : _KEPT_BLOCKS * width]
-            basis, images = basis @ kept, images @ kept
-    raise RuntimeError(
-        f"the iterative solver stalled at {(residual / values[:k]).max():.1e}: raise tol"
-    )
+    width, block, size = len(start), start, 0
+    basis, images = start.new_empty(2, MOST_BLOCKS * width, start.shape[1])
+    projected = start.new_zeros(len(basis), len(basis))  # its lower triangle
+    for _ in range(most_products):
+        new = slice(size, size + width)
+        basis[new] = _orthonormal(block, basis[:size])
+        images[new], size = multiply(basis[new]), new.stop
+        projected[new, :size] = images[new] @ basis[:size].T
+        values, columns = torch.linalg.eigh(projected[:size, :size])
+        values, mixtures = values.flip(0), columns.T.flip(0)
+        vectors = mixtures[:width] @ basis[:size]
+        block = (mixtures[:width] @ images[:size]).addcmul_(vectors, values[:width, None], value=-1)
+        residual, sizes = block[:k].norm(dim=1), values[:k].abs()
+        if (residual <= tolerance * sizes + ROUNDING * sizes[0]).all():
+            return values[:k], vectors[:k] * leading_signs(vectors[:k])
+        if size == len(basis):
+            size = _KEPT_BLOCKS * width
+            basis[:size], images[:size] = mixtures[:size] @ basis, mixtures[:size] @ images
+            projected[:size, :size] = images[:size] @ basis[:size].T
+    raise StalledError(f"the iterative solver stalled at {(residual / sizes).max():.1e}: raise tol")

@@ -37,7 +37,7 @@ class Moments(NamedTuple):
 def _of_block(block: Tensor, dtype: torch.dtype) -> Moments:
     data = Observations(block.detach(), None, 0)
     offset, covariance = moments(data)
-    mean = data.origin().double() + offset.double()
+    mean = data.origin() + offset.double()
     return Moments(len(block), mean, covariance.double(), dtype, torch.finfo(covariance.dtype).eps)
 
 

@@ -17,9 +17,10 @@ from mlfast.arrays import as_tensor
 from mlfast.estimators import krylov, solvers
 from mlfast.estimators.base import Transformer
 from mlfast.estimators.moments import Moments, measure
+from mlfast.estimators.pca_model import Model
 from mlfast.estimators.solvers import Solution
 from mlfast.nn import PCAProjection
-from mlfast.tables import Table, sparse_product
+from mlfast.tables import Table
 
 _LARGEST_DIRECT = 8192  # the side of a matrix that is solved outright: 512 MiB in float64
 _LARGEST_DIRECT_SPARSE = 2048  # sparse products are cheap, so iterating pays sooner
@@ -101,15 +102,12 @@ class PCA(Transformer):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the components of `X`: (samples, features), or a DataLoader of such batches."""
-        self._validate_params()
-        fitted = type(self)(**self.get_params())
-        if isinstance(X, DataLoader):
-            if not hasattr(fitted.partial_fit(X), "n_samples_"):
-                raise ValueError("X must have at least one batch, got an empty DataLoader")
-            fitted._solve_moments()
-        else:
-            fitted._fit_table(X)
-        return self._become(fitted)
+        self._fit(X)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        table = self._fit(X) or self._read(X)  # `X` is checked and converted once
+        return table.like(self._model().project(table))
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Add rows, or a DataLoader's. The result is that of one `fit` on all rows so far.
@@ -159,7 +157,7 @@ class PCA(Transformer):
 
     def align_signs(self, reference: Any) -> Self:
         """Flip the components that point away from those of `reference`, a PCA or a matrix."""
-        components = self._tensor("components_")
+        components = self._model().components
         others = as_tensor("reference", getattr(reference, "components_", reference)).to(components)
         if others.shape != components.shape:
             raise ValueError(
@@ -168,6 +166,21 @@ class PCA(Transformer):
         opposes = (components * others).sum(1, keepdim=True) < 0
         self.components_ = self._output(torch.where(opposes, -components, components))
         return self
+
+    def _fit(self, X: Any) -> Table | None:
+        """Returns the checked `X`, unless it came in batches."""
+        self._validate_params()
+        fitted, table = type(self)(**self.get_params()), None
+        if isinstance(X, DataLoader):
+            if not hasattr(fitted.partial_fit(X), "n_samples_"):
+                raise ValueError("X must have at least one batch, got an empty DataLoader")
+            fitted._solve_moments()
+        else:
+            table = Table(X, min_rows=2)
+            validate_data(fitted, X, skip_check_array=True)
+            fitted._fit_table(table)
+        self._become(fitted)
+        return table
 
     def _become(self, other: "PCA") -> Self:
         """Take over a finished fit, so that a failed one has changed nothing."""
@@ -231,15 +244,10 @@ class PCA(Transformer):
         k = self._check_count(moments.rows, len(moments.mean))
         self._store(solvers.from_moments(moments, k, self.standardize), moments.dtype)
 
-    def _fit_table(self, X: Any) -> None:
-        table = Table(X, min_rows=2)
-        validate_data(self, X, skip_check_array=True)
+    def _fit_table(self, table: Table) -> None:
         n, d, k = table.n, table.d, self._check_count(table.n, table.d)
-        self._gives_tensors, solver, width = (
-            table.is_tensor,
-            self.svd_solver,
-            k + self.n_oversamples,
-        )
+        solver, width = self.svd_solver, k + self.n_oversamples
+        self._gives_tensors = table.is_tensor
         is_large = d > _LARGEST_DIRECT_SPARSE if table.is_sparse else min(n, d) > _LARGEST_DIRECT
         wants_iteration = solver in ("arpack", "randomized") or (
             solver != "covariance_eigh" and is_large and (solver == "auto" or table.is_sparse)
@@ -260,7 +268,8 @@ class PCA(Transformer):
 
     def _store(self, solution: Solution, dtype: torch.dtype) -> None:
         variances, wanted = solution.variances.clamp(min=0), self.n_components
-        ratios = variances / solution.total_variance.clamp(min=torch.finfo(variances.dtype).tiny)
+        total = float(solution.total_variance)
+        ratios = variances / max(total, torch.finfo(variances.dtype).tiny)
         available = min(self.n_samples_, self.n_features_in_)
         if wanted == "mle":
             k = int(_infer_dimension(variances.cpu().numpy(), self.n_samples_))
@@ -269,21 +278,18 @@ class PCA(Transformer):
         else:
             k = min(int((ratios.cumsum(0) <= wanted).sum()) + 1, available)
 
-        rest = (
-            variances[k:].sum()
-            if len(variances) >= available
-            else solution.total_variance - variances[:k].sum()
-        )
+        kept, has_all = variances[:k], len(variances) >= available
+        rest = float(variances[k:].sum()) if has_all else total - float(kept.sum())
         self.n_components_ = k
-        self.noise_variance_ = max(float(rest), 0.0) / (available - k) if k < available else 0.0
+        self.noise_variance_ = max(rest, 0.0) / (available - k) if k < available else 0.0
         for name, value in {
             "components_": solution.components[:k],
-            "explained_variance_": variances[:k],
+            "explained_variance_": kept,
             "explained_variance_ratio_": ratios[:k],
-            "singular_values_": (variances[:k] * (self.n_samples_ - 1)).sqrt(),
+            "singular_values_": (kept * (self.n_samples_ - 1)).sqrt(),
             "mean_": solution.mean,
             "scale_": solution.scale,
-            "_spreads": torch.where(variances > solution.noise, variances, 0)[:k].sqrt(),
+            "_spreads": kept.where(kept > solution.noise[:k], 0).sqrt(),
         }.items():
             setattr(self, name, None if value is None else self._output(value.to(dtype, copy=True)))
 
@@ -292,94 +298,54 @@ class PCA(Transformer):
 
     # Using a fit
 
-    def _tensor(self, name: str) -> Tensor:
+    def _model(self) -> Model:
         check_is_fitted(self)
-        return as_tensor(name, getattr(self, name))
-
-    def _in_original_units(self, rows: Tensor, power: int) -> Tensor:
-        return rows if self.scale_ is None else rows * self._tensor("scale_") ** power
-
-    def _projection(self) -> Tensor:
-        matrix, spreads = (
-            self._in_original_units(self._tensor("components_"), -1),
-            self._tensor("_spreads"),
+        components, variances, spreads, mean = (
+            as_tensor(name, getattr(self, name))
+            for name in ("components_", "explained_variance_", "_spreads", "mean_")
         )
-        return matrix * torch.where(spreads > 0, 1 / spreads, 0)[:, None] if self.whiten else matrix
+        scale = None if self.scale_ is None else as_tensor("scale_", self.scale_)
+        return Model(components, variances, spreads, mean, scale, self.noise_variance_, self.whiten)
 
     def _read(self, X: Any, accept_sparse: bool = True) -> Table:
-        check_is_fitted(self)
         table = Table(X, accept_sparse=accept_sparse)
         validate_data(self, X, reset=False, skip_check_array=True)
         return table
 
     def transform(self, X: Any) -> Any:
         """Project `X` onto the components."""
-        table = self._read(X)
-        dtype = torch.float64 if table.is_sparse else table.dtype
-        mean, projection = (
-            part.to(table.device, dtype) for part in (self._tensor("mean_"), self._projection())
-        )
-        if table.is_sparse:
-            return table.like(
-                (sparse_product(table.values, projection.T) - projection @ mean).to(table.dtype)
-            )
-        scores = torch.cat([(block - mean) @ projection.T for block in table.blocks()])
-        table.require_finite(scores.detach().sum(0))
-        return table.like(scores)
+        model, table = self._model(), self._read(X)
+        return table.like(model.project(table))
 
     def inverse_transform(self, X: Any) -> Any:
         """Return the points whose projections are `X`."""
-        matrix, table = (
-            self._in_original_units(self._tensor("components_"), 1),
-            Table(X, accept_sparse=False),
-        )
+        model, table = self._model(), Table(X, accept_sparse=False)
         if table.d != self.n_components_:
             raise ValueError(f"X must have {self.n_components_} columns, got {table.d}")
-        if self.whiten:
-            matrix = matrix * self._tensor("_spreads")[:, None]
         scores = X.to(table.dtype) if table.is_tensor else table.dense()
-        return table.like(torch.addmm(self._tensor("mean_").to(scores), scores, matrix.to(scores)))
+        return table.like(model.reconstruct(scores))
 
     def to_module(self) -> PCAProjection:
         """Return `transform` as a layer, in torch's default dtype."""
+        model = self._model()
         layer = PCAProjection(self.n_features_in_, self.n_components_)
-        layer.load_state_dict({"mean": self._tensor("mean_"), "projection": self._projection()})
+        layer.load_state_dict({"mean": model.mean, "projection": model.projection()})
         return layer
-
-    # Probabilistic PCA
-
-    def _covariance(self) -> Tensor:
-        components = self._tensor("components_").double()
-        signal = (self._tensor("explained_variance_").double() - self.noise_variance_).clamp(min=0)
-        matrix = components.T * signal @ components
-        matrix.diagonal().add_(self.noise_variance_)
-        return self._in_original_units(self._in_original_units(matrix, 1).T, 1)
 
     def get_covariance(self) -> Any:
         """Return the covariance of the data under the fitted model."""
-        return self._output(self._covariance().to(self._tensor("mean_")))
+        model = self._model()
+        return self._output(model.covariance().to(model.mean))
 
     def get_precision(self) -> Any:
         """Return the inverse of `get_covariance`."""
-        return self._output(self._covariance().inverse().to(self._tensor("mean_")))
+        model = self._model()
+        return self._output(model.covariance().inverse().to(model.mean))
 
     def score_samples(self, X: Any) -> Any:
         """Return each row's log-likelihood under the fitted model."""
-        table = self._read(X, accept_sparse=False)
-        mean, covariance = (
-            part.to(table.device, torch.float64)
-            for part in (self._tensor("mean_"), self._covariance())
-        )
-        precision = covariance.inverse()
-        distances = torch.cat(
-            [((block - mean) @ precision * (block - mean)).sum(1) for block in table.blocks()]
-        )
-        table.require_finite(distances.detach())
-        return table.like(
-            (-0.5 * (distances + table.d * math.log(2 * math.pi) + covariance.logdet())).to(
-                table.dtype
-            )
-        )
+        model, table = self._model(), self._read(X, accept_sparse=False)
+        return table.like(model.log_likelihoods(table))
 
     def score(self, X: Any, y: Any = None) -> float:
         """Return the mean of `score_samples`."""

@@ -38,13 +38,13 @@ def _scale(variances: Tensor, standardize: bool) -> Tensor | None:
 
 
 def _quantisation(
-    components: Tensor, mean: Tensor, variances: Tensor, scale: Tensor | None, dtype: torch.dtype
+    squares: Tensor, mean: Tensor, variances: Tensor, scale: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """The variance that each component gets from storing the data in `dtype`.
 
-    `variances` are the components', and give the columns' spreads where those matter.
+    `squares` are the components' entries squared. `variances` are the components', and give the
+    columns' spreads where those matter.
     """
-    squares = components.square()
     sizes = (mean if scale is None else mean / scale).square().to(squares) + variances @ squares
     return torch.finfo(dtype).eps ** 2 * (squares @ sizes)
 
@@ -55,14 +55,21 @@ def from_moments(moments: Moments, k: int, standardize: bool) -> Solution:
     matrix = moments.covariance if scale is None else moments.covariance / scale.outer(scale)
     variances, components = leading_pairs(matrix, k)
     # An entry's error is in proportion to the spreads of its two columns.
-    spread = moments.eps * components.square() @ matrix.diagonal() + _EPS64 * variances[0]
-    noise = 4 * math.sqrt(len(matrix)) * spread + _quantisation(
-        components, moments.mean, variances, scale, moments.dtype
-    )
+    squares = components.square()
+    spread = (squares @ matrix.diagonal()).mul_(moments.eps).add_(variances[0], alpha=_EPS64)
+    noise = _quantisation(squares, moments.mean, variances, scale, moments.dtype)
+    noise.add_(spread, alpha=4 * math.sqrt(len(matrix)))
     unbiased = moments.rows / (moments.rows - 1)
     return Solution(
         components, variances * unbiased, matrix.trace() * unbiased, moments.mean, scale, noise
     )
+
+
+def _right_singular_pairs(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    if len(matrix) >= matrix.shape[1]:
+        return torch.linalg.svd(matrix, full_matrices=False)[1:]
+    columns, values, _ = torch.linalg.svd(matrix.T, full_matrices=False)  # LAPACK prefers it tall
+    return values, columns.T
 
 
 def by_svd(table: Table, standardize: bool) -> Solution:
@@ -73,12 +80,10 @@ def by_svd(table: Table, standardize: bool) -> Solution:
     offset, rows = data.centred()
     table.require_finite(offset)
     mean, scale = data.origin() + offset, _scale(rows.square().mean(0), standardize)
-    _, singular_values, components = torch.linalg.svd(
-        rows if scale is None else rows / scale, full_matrices=False
-    )
+    singular_values, components = _right_singular_pairs(rows if scale is None else rows / scale)
     variances = singular_values.square() / (table.n - 1)
     noise = (max(table.n, table.d) * _EPS64) ** 2 * variances[0]
-    noise = noise + _quantisation(components, mean, variances, scale, table.dtype)
+    noise = noise + _quantisation(components.square(), mean, variances, scale, table.dtype)
     return Solution(
         components * leading_signs(components), variances, variances.sum(), mean, scale, noise
     )
@@ -95,7 +100,7 @@ def by_gram_matrix(table: Table, k: int, standardize: bool) -> Solution:
     table.require_finite(total)
     mean = mean if standardize else centre
     noise = 4 * torch.finfo(variances.dtype).eps * variances[0] + _quantisation(
-        components, mean, variances, scale, x.dtype
+        components.square(), mean, variances, scale, x.dtype
     )
     return Solution(components, variances, total, mean, scale, noise)
 
@@ -125,7 +130,7 @@ def iteratively(
     factors = torch.ones_like(mean) if scale is None else 1 / scale
 
     def multiply(block: Tensor) -> Tensor:
-        block = block * factors[:, None]
+        block = (block * factors).T
         if table.is_sparse:
             matrix, origin = table.shifted_sparse
             scores = sparse_product(matrix, block) - (mean - origin) @ block
@@ -135,13 +140,13 @@ def iteratively(
             for rows in table.blocks():
                 centred = rows.detach() - mean
                 product += centred.T @ (centred @ block)
-        return product * factors[:, None] / (table.n - 1)
+        return product.T * factors / (table.n - 1)
 
     tolerance = tolerance or _DEFAULT_TOLERANCE[table.dtype]
-    start = torch.from_numpy(random.standard_normal((table.d, width))).to(table.device)
+    start = torch.from_numpy(random.standard_normal((table.d, width)).T).to(table.device)
     variances, components = krylov.leading_pairs(multiply, start, k, tolerance)
     total = (column_variances * factors.square()).sum() * table.n / (table.n - 1)
     noise = krylov.ROUNDING * variances[0] + _quantisation(
-        components, mean, variances, scale, table.dtype
+        components.square(), mean, variances, scale, table.dtype
     )
     return Solution(components, variances, total, mean, scale, noise)

@@ -240,6 +240,7 @@ def test_data_frames_keep_their_names():
     pca = PCA(2).set_output(transform="pandas").fit(frame)
     scores = pca.transform(frame)
     assert (list(scores.columns), scores.index[0]) == (["pca0", "pca1"], 5)
+    pd.testing.assert_frame_equal(pca.fit_transform(frame), scores)
     for method in (pca.transform, pca.partial_fit):
         with pytest.raises(ValueError, match="same order"):
             method(frame[frame.columns[::-1]])
