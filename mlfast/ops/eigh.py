@@ -1,6 +1,7 @@
 """`eigh`: the batched symmetric eigensolver."""
 
 import cmath
+import inspect
 import math
 from types import ModuleType
 from typing import Any
@@ -14,7 +15,7 @@ from mlfast.ops import cusolver
 from mlfast.ops.backends import is_transformed, on_gpu, runs_kernel
 from mlfast.ops.checks import check_fits, check_floating, check_tensors, is_readable
 from mlfast.ops.precision import full_precision, is_autocast, working_dtype
-from mlfast.ops.registry import kernel_op, needs_gradient, public_op
+from mlfast.ops.registry import Function, kernel_op, needs_gradient, public_op
 
 _REPEATED_IN_EPS = 8  # eigenvalues this close, relative to the largest, are the same one
 _TOO_CLOSE_IN_EPS = 1000  # for a second derivative, whose error is eps / gap
@@ -111,6 +112,12 @@ def differentiable(plain: Any, with_jvp: Any) -> Any:
     return with_jvp
 
 
+def with_stored_signature(forward: Function) -> Function:
+    """`autograd.Function.apply` asks for the signature in every call, which is slow to derive."""
+    forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
+    return forward
+
+
 def _setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*output)
     ctx.set_materialize_grads(False)
@@ -150,7 +157,7 @@ class _Reference(torch.autograd.Function):
     """torch's solver with our derivative."""
 
     generate_vmap_rule = True
-    forward = staticmethod(_solve_with_torch)
+    forward = staticmethod(with_stored_signature(_solve_with_torch))
     setup_context = staticmethod(_setup_context)
     backward = staticmethod(_backward)
 

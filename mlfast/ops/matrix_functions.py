@@ -19,6 +19,7 @@ from mlfast.ops.eigh import (
     is_cheap_to_read,
     may_be_differentiated,
     unsigned_eigh,
+    with_stored_signature,
     without_second_derivative_at_ties,
 )
 from mlfast.ops.precision import full_precision, working_dtype
@@ -94,6 +95,7 @@ class _MatrixFunction(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
+    @with_stored_signature
     def forward(
         matrix: Tensor, values: Tensor, vectors: Tensor, name: str, parameter: float
     ) -> Tensor:
