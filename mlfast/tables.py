@@ -1,8 +1,9 @@
 """Arrays, DataFrames, sparse matrices and tensors, as the estimators read and return them."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,22 @@ class Table:
             block = self.values[start : start + size]
             block = block.toarray() if self.is_sparse else block
             yield (block if self.is_tensor else as_tensor("X", block)).to(self.dtype)
+
+    def map_blocks(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """The rows that `function` gives for each of `blocks`, as one contiguous matrix."""
+        parts = map(function, self.blocks())
+        first = next(parts)
+        if len(first) == self.n:
+            return first.contiguous()
+        if self.is_tensor:
+            return torch.cat((first, *parts))  # which autograd can follow, on any device
+        # No part outlives its turn, and NumPy asks for huge pages.
+        joined = torch.from_numpy(np.empty((self.n, first.shape[1]), first.numpy().dtype))
+        for rows, part in zip(
+            joined.split(len(first)), itertools.chain([first], parts), strict=True
+        ):
+            rows.copy_(part)
+        return joined
 
     def in_place(self) -> Tensor | None:
         """All of a dense table, if the kernels can read it as it is."""

@@ -149,7 +149,7 @@ class KernelPCA(Transformer):
             self._tensor(name, centred.device) for name in ("eigenvalues_", "eigenvectors_")
         )
         weights = vectors * torch.where(values > 0, values.rsqrt(), 0)
-        return scores_of(centred, weights.T.contiguous())
+        return scores_of(centred, weights.T.contiguous()).contiguous()
 
     def transform(self, X: Any) -> Any:
         """Project `X` onto the components."""

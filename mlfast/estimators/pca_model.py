@@ -8,14 +8,14 @@ from torch import Tensor
 
 from mlfast.tables import Table, sparse_product
 
-_FEW_COMPONENTS = 32
+_FEW_COMPONENTS = 16
 
 
 def scores_of(centred: Tensor, projection: Tensor) -> Tensor:
     """`centred @ projection.T`, in the faster order: a result with short rows is slow."""
     if len(projection) > _FEW_COMPONENTS:
         return centred @ projection.T
-    return (projection @ centred.T).T.contiguous()
+    return (projection @ centred.T).T
 
 
 class Model(NamedTuple):
@@ -45,8 +45,7 @@ class Model(NamedTuple):
         mean, projection = (part.to(table.device, dtype) for part in (self.mean, self.projection()))
         if table.is_sparse:
             return (sparse_product(table.values, projection.T) - projection @ mean).to(table.dtype)
-        parts = [scores_of(block - mean, projection) for block in table.blocks()]
-        scores = parts[0] if len(parts) == 1 else torch.cat(parts)
+        scores = table.map_blocks(lambda block: scores_of(block - mean, projection))
         table.require_finite(scores.detach())
         return scores
 

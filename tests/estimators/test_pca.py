@@ -229,6 +229,16 @@ def test_fits_repeat_exactly(solver):
     )
 
 
+@pytest.mark.parametrize("form", [np.asarray, torch.from_numpy])
+@pytest.mark.parametrize("count", [2, 20])
+def test_transforming_several_blocks(count, form):
+    X = table(150_001, 30)
+    pca = PCA(count).fit(X[:500])
+    scores = np.asarray(pca.transform(form(X)))
+    assert scores.flags.c_contiguous
+    np.testing.assert_allclose(scores, (X - pca.mean_) @ pca.components_.T, atol=1e-11)
+
+
 def test_sign_alignment():
     X = table()
     reference = PCA(3).fit(X).components_ * [[1], [-1], [-1]]
