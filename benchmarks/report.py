@@ -16,6 +16,20 @@ from benchmarks.roofline import peak_flops
 from benchmarks.tables import tables
 from mlfast.kernels.cpu.target import CPU_NAME, VECTOR_BITS
 
+#: The README's chart: a label for each of some rows.
+HEADLINES = {
+    "3×3 conv + ReLU, forward and backward": "conv training, set A, geometric mean",
+    "ResNet-18 training step": "fused ResNet-18 training step, batch 8",
+    "ResNet-18 inference": "frozen ResNet-18, batch 8",
+    "eigh, 10,000 matrices of 16×16": "eigh, 10,000 × 16²",
+    "PCA of MNIST": "PCA(50).fit, MNIST as float32",
+    "Gibbs sampling, 784×256": "gibbs, 784×256, 1,024 chains × 50",
+    "training logistic regression": "logistic regression, MNIST, 5 epochs",
+    "training an MLP": "MLP 784-128-10, MNIST, 5 epochs",
+    "training a CNN": "CNN 32-64-128, MNIST, 10,000 rows",
+    "z-scores, against Polars": "z-score scaling, against Polars",
+}
+
 
 def _machine(run, peak):
     versions = ", ".join(

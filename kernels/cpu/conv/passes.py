@@ -7,14 +7,9 @@ from torch import Tensor
 
 from mlfast.kernels.cpu.conv import epilogue, hazards, weight_gradient, winograd
 from mlfast.kernels.cpu.conv.epilogue import Sink
-from mlfast.kernels.cpu.conv.forward import (
-    Filters,
-    Layer,
-    convolve_direct,
-    convolve_folded,
-    convolve_winograd,
-    transform_filters,
-)
+from mlfast.kernels.cpu.conv.forward import convolve_direct, convolve_folded
+from mlfast.kernels.cpu.conv.forward_winograd import convolve_winograd, transform_filters
+from mlfast.kernels.cpu.conv.layer import Filters, Layer
 from mlfast.kernels.cpu.conv.strips import Geometry, Grid, Source, make_grid
 from mlfast.kernels.cpu.matmul import pack_panels, panel_width
 from mlfast.kernels.cpu.memory import padded, round_up, with_huge_pages
