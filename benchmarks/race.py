@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 OURS = "mlfast"
 _ROUNDS = 5
 _TURN_SECONDS = 0.1
-_PAUSE_SECONDS = 0.15  # a thread pool spins after its work, which would slow the next contender
+PAUSE_SECONDS = 0.15  # a thread pool spins after its work, which would slow the next contender
 
 
 def same_values(tolerance=1e-4):
@@ -43,7 +43,7 @@ def peak_memory(run):
 
 
 def _turn(run):
-    time.sleep(_PAUSE_SECONDS)
+    time.sleep(PAUSE_SECONDS)
     seconds, end = [], time.perf_counter() + _TURN_SECONDS
     while (start := time.perf_counter()) < end:
         run()

@@ -15,9 +15,10 @@ import time
 from unittest import mock
 
 import torch
+from threadpoolctl import threadpool_limits
 
-from benchmarks.race import peak_memory
-from benchmarks.sweep_cases import CASES
+from benchmarks.race import PAUSE_SECONDS, peak_memory
+from benchmarks.sweep_cases import CASES, ESTIMATORS
 from mlfast.kernels.cpu import threads
 from mlfast.kernels.sizes import ceil_div
 
@@ -27,11 +28,12 @@ _TINY = 100e-6
 _SECONDS = 0.25
 
 
-def _medians(*runs):
+def _medians(runs, pause):
     """Take turns until the time is up."""
-    times, end = [[] for _ in runs], time.perf_counter() + _SECONDS
+    times, end = [[] for _ in runs], time.perf_counter() + _SECONDS + 2 * pause
     while time.perf_counter() < end or len(times[0]) < 3:
         for run, seconds in zip(runs, times, strict=True):
+            time.sleep(pause)
             turn_end = time.perf_counter() + _SECONDS / 25
             while (start := time.perf_counter()) < turn_end:
                 run()
@@ -57,12 +59,15 @@ def time_cases(name, seed, draws):
     ratios, overheads, memory, everything = [], [], [], torch.get_num_threads()
     for label, *runs in _cases(name, seed, draws):
         for count in sorted({1, everything}):
+            threadpool_limits(count, "blas")
             torch.set_num_threads(count)
+            # NumPy's pool and torch's each spin after their work, and would slow the other.
+            pause = PAUSE_SECONDS * (name in ESTIMATORS and count > 1)
             for run in runs:
                 run()
-            ours, theirs = _medians(*runs)
+            ours, theirs = _medians(runs, pause)
             if _misses(ours, theirs):  # once may be noise
-                ours, theirs = max((ours, theirs), _medians(*runs), key=lambda t: t[1] / t[0])
+                ours, theirs = max((ours, theirs), _medians(runs, pause), key=lambda t: t[1] / t[0])
             if _misses(ours, theirs):
                 print(
                     f"{name} {label}, {count} thread(s): {1e3 * ours:.3f} / {1e3 * theirs:.3f} ms"

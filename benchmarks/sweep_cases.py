@@ -249,7 +249,7 @@ def _with(kind, **settings):
     return functools.partial(kind, **settings)
 
 
-CASES = {
+_ON_TORCH = {
     "conv2d_relu": functools.partial(_convolution, 2, True),
     "conv2d": functools.partial(_convolution, 2, False),
     "conv1d_relu": functools.partial(_convolution, 1, True),
@@ -276,6 +276,8 @@ CASES = {
     "freeze": _freeze,
     "RBM.fit": _rbm_fit,
     **{f"Trainer/{kind}": functools.partial(_trainer, kind) for kind in ("MLP", "CNN", "other")},
+}
+ESTIMATORS = {
     "PCA": functools.partial(_estimator, mlfast.PCA, decomposition.PCA, 5e9, 1e6),
     "KernelPCA": functools.partial(
         _estimator,
@@ -293,3 +295,4 @@ CASES = {
     "MinMaxScaler": _columnwise("MinMaxScaler", preprocessing.MinMaxScaler),
     "Imputer": _columnwise("Imputer", impute.SimpleImputer),
 }
+CASES = _ON_TORCH | ESTIMATORS
