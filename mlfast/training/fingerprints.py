@@ -42,7 +42,8 @@ def of_selection(selector: Any) -> int:
     if isinstance(selector, BatchSampler):
         return of_selection(selector.sampler)
     if isinstance(selector, Subset):
-        return of_selection([of_selection(selector.indices), of_selection(selector.dataset)])
+        inner = selector.dataset if isinstance(selector.dataset, Subset) else None
+        return of_selection([of_selection(selector.indices), of_selection(inner)])
     chosen = (getattr(selector, name, None) for name in ("indices", "weights"))
     arrays = [part for part in (selector, *chosen) if isinstance(part, _ARRAYS)]
     listed = [part.tolist() if hasattr(part, "tolist") else part for part in arrays]
