@@ -14,17 +14,18 @@ _MOST_SIGNATURES = 4096
 _left_to_torch: dict[Hashable, Options] = {}
 
 
+def _describe(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.layout, tensor.is_cpu
+
+
 def signature(input: Any, weight: Any, bias: Any, *arguments: Any) -> Hashable:
     """All that the checks and the choice of path depend on, or None if this call must make them."""
     if not is_choice_unwatched() or type(input) is not Tensor or not input.is_cpu:
         return None
     try:
-        of_bias = None if bias is None else (bias.shape, bias.dtype, bias.is_cpu)
-        of_weight = weight.shape, weight.stride(), weight.dtype, weight.is_cpu, weight.requires_grad
-        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
-        hash(
-            key := (input.shape, input.stride(), input.dtype, of_weight, of_bias, modes, arguments)
-        )
+        tensors = _describe(input), _describe(weight), None if bias is None else _describe(bias)
+        modes = weight.requires_grad, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+        hash(key := (tensors, modes, arguments))
     except (AttributeError, TypeError, RuntimeError):  # not dense tensors, or options in lists
         return None
     return key
