@@ -18,7 +18,7 @@ from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.copy import clear, copy_stack
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.replay import temporary
-from mlfast.kernels.cpu.simd import VectorType, broadcast, coerce, lanes, shuffle, sum_lanes
+from mlfast.kernels.cpu.simd import VectorType, broadcast, coerce, lanes, shuffle, sum_each
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, strided, vectors
@@ -125,8 +125,9 @@ def _tile_of_dots(columns: int) -> Callable[[View, View, View], None]:
                 tile[i] + left[i // columns, k] * right[i % columns, k]
                 for i in range(DOT_ROWS * columns)
             )
+        sums = sum_each(tile)
         for i in unrolled(DOT_ROWS * columns):
-            out[i // columns, i % columns] = sum_lanes(tile[i])
+            out[i // columns, i % columns] = sums[i]
 
     return dots
 

@@ -6,6 +6,7 @@ other liberty is taken with floating point, so NaN and Inf behave as in IEEE 754
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -301,6 +302,30 @@ def lowest_bit(_: types.Integer) -> Lowering:
 def sum_lanes(vector: VectorType) -> Lowering:
     """The sum of the lanes, added pairwise."""
     return _reduce(functools.partial(_arithmetic, "add"), vector)
+
+
+@primitive
+def sum_each(vectors: types.UniTuple) -> Lowering:
+    """`sum_lanes` of each vector. Two share every addition, which takes a third of the work."""
+    kind = vectors.dtype
+    result = types.UniTuple(kind.scalar, len(vectors))
+
+    def emit(context: Any, builder: Any, members: Any) -> Any:
+        packed, half = cgutils.unpack_tuple(builder, members), kind.lanes
+        while (half := half // 2) > 0:
+            low = [lane for lane in range(2 * kind.lanes) if not lane & half]
+            orders = low, [lane + half for lane in low]
+            packed = [
+                builder.fadd(*(shuffle(builder, *pair, order) for order in orders))
+                for pair in itertools.zip_longest(packed[::2], packed[1::2], fillvalue=packed[-1])
+            ]
+        sums = [
+            builder.extract_element(packed[i // kind.lanes], cgutils.int32_t(i % kind.lanes))
+            for i in range(len(vectors))
+        ]
+        return context.make_tuple(builder, result, sums)
+
+    return result, emit
 
 
 @primitive

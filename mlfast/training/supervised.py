@@ -16,7 +16,7 @@ from mlfast.training.objective import Objective, Results
 from mlfast.training.optimization import Optimization
 from mlfast.training.processes import Processes
 
-_BETWEEN_REPORTS = 1 << 33  # rows times parameters: a fraction of a second
+_BETWEEN_REPORTS = 1 << 35  # rows times parameters: about a second
 
 
 class Supervised(Learner):

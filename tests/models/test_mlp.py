@@ -18,6 +18,8 @@ MODELS = {
     "many classes": lambda: LogisticRegression(1, 97),
     "relu": lambda: MLP(300, (48, 49, 16), 3),
     "sigmoid": lambda: MLP(5, (100, 1, 7), 1, activation="sigmoid"),
+    "wide input": lambda: MLP(6144, 3, 2),  # its last strip is all padding
+    "wide inside": lambda: MLP(2, (799, 2), 770, activation="sigmoid"),
 }
 OPTIMIZERS = {
     "sgd": SGD,

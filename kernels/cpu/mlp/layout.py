@@ -1,9 +1,11 @@
 """A network's weights, moments and activations, padded to whole panels.
 
-Each layer's input is followed by a column of ones, so that the bias is one more weight.
+Each layer's input is followed by a column of ones, so that the bias is one more weight. A wide
+input is cut into strips. These lie apart in memory, or a core's prefetcher would run on into the
+strip that another core is writing.
 """
 
-import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,17 +14,32 @@ from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.matmul import DOT_ROWS, panel_width, tileable
-from mlfast.kernels.cpu.memory import round_up
+from mlfast.kernels.cpu.memory import ceil_div, round_up, with_huge_pages
 from mlfast.kernels.cpu.view import View, strided
+
+_STRIP_COLUMNS = 384  # at least: each strip ends its dot products with a sum across lanes
+
+
+class _Place(NamedTuple):
+    """A row of `Network.table`."""
+
+    units: int
+    strips: int
+    columns: int  # of a strip
+    pitch: int  # from one row of a strip's inputs to the next
+    first_weight: int
+    first_input: int
+    first_slope: int
 
 
 class Network(NamedTuple):
     """What the kernel works on."""
 
-    table: View  # for each level of units: how many, their first column, their weights' offset
+    table: View  # (layers, `_Place`)
     state: View  # (3, weights): the weights, and the optimiser's two moments
-    values: View  # (rows, columns): the levels side by side
-    slopes: View  # the loss's derivatives by the units' fields, laid out alike
+    inputs: View  # those of all layers, end to end
+    slopes: View  # (rows, columns): the loss's derivatives by all layers' fields, side by side
+    fields: View  # (strips, rows, padded units): each strip's part of one layer's fields
     is_sigmoid: int
 
 
@@ -30,54 +47,75 @@ class Layer(NamedTuple):
     """One layer's part of a `Network`."""
 
     units: int
-    state: View  # (3, tileable(units), padded inputs)
-    inputs: View
-    input_slopes: View
-    outputs: View
-    output_slopes: View
+    state: View  # (3, strips, tileable(units), columns)
+    inputs: View  # (strips, rows, columns)
+    slopes: View  # (rows, padded units)
 
 
 @jit
 def layer_of(network: Network, index: int) -> Layer:
     """The layer from level `index` to the next."""
-    table, values, slopes = network.table, network.values, network.slopes
-    first, middle, end = table[index, 1], table[index + 1, 1], table[index + 2, 1]
-    units, width = table[index + 1, 0], middle - first
+    units, strips, columns, pitch, first_weight, first_input, first_slope = tuple(
+        network.table[index, field] for field in range(7)
+    )
+    rows, height = len(network.slopes), tileable(units)
     state = strided(
-        network.state[:, table[index, 2] :],
-        (3, tileable(units), width),
-        (network.state.strides[0], width, 1),
+        network.state[:, first_weight:],
+        (3, strips, height, columns),
+        (network.state.strides[0], height * columns, columns, 1),
     )
-    return Layer(
-        units,
-        state,
-        values[:, first:middle],
-        slopes[:, first:middle],
-        values[:, middle:end],
-        slopes[:, middle:end],
+    inputs = strided(
+        network.inputs[first_input:], (strips, rows, columns), (rows * pitch, pitch, 1)
     )
+    return Layer(units, state, inputs, network.slopes[:, first_slope:])
+
+
+def _cut(width: int, panel: int) -> tuple[int, int]:
+    """Return the strips, a power of two that threads can share evenly, and their columns."""
+    strips = 1 << max((width // _STRIP_COLUMNS).bit_length() - 1, 0)
+    return strips, round_up(ceil_div(max(width + 1, tileable(width)), strips), panel)
 
 
 def make_network(weights: Sequence[Tensor], rows: int, is_sigmoid: bool) -> Network:
     """Zeroed room for layers of these weights' shapes, and for batches of up to `rows`."""
-    like, table, column, offset = weights[0], [], 0, 0
-    panel = panel_width(like.dtype)
-    widths = [like.shape[1], *(len(weight) for weight in weights), 0]
-    for units, next_units in zip(widths, [*widths[1:], 0], strict=True):
-        table.append((units, column, offset))
-        padded = round_up(max(units + 1, tileable(units)), panel)
-        column, offset = column + padded, offset + padded * tileable(next_units)
-    # An odd number of panels spreads a column over all cache sets.
-    values, slopes = like.new_zeros(2, round_up(rows, DOT_ROWS), table[-1][1] | panel)
-    values[:, widths[0]] = 1
-    return Network(
-        torch.tensor(table, device="cpu"), like.new_zeros(3, offset), values, slopes, is_sigmoid
+    like, rows, table = weights[0], round_up(rows, DOT_ROWS), list[_Place]()
+    panel, state_size, input_size, slope_columns = panel_width(like.dtype), 0, 0, 0
+    for units, width in (weight.shape for weight in weights):
+        strips, columns = _cut(width, panel)
+        pitch = columns | panel  # an odd number of panels spreads a column over all cache sets
+        table.append(_Place(units, strips, columns, pitch, state_size, input_size, slope_columns))
+        state_size += strips * tileable(units) * columns
+        input_size += strips * rows * pitch
+        slope_columns += math.prod(_cut(units, panel))
+    strips, units = max(place.strips for place in table), max(place.units for place in table)
+    network = Network(
+        torch.tensor(table, device="cpu"),
+        with_huge_pages(like.new_empty(3, state_size)).zero_(),
+        like.new_zeros(input_size),
+        like.new_zeros(rows, slope_columns | panel),
+        like.new_zeros(strips, rows, round_up(units + 1, panel) | panel),
+        is_sigmoid,
     )
+    first = table[0]
+    strip, column = divmod(like.shape[1], first.columns)
+    network.inputs[strip * rows * first.pitch + column :: first.pitch][:rows] = 1
+    return network
 
 
-def places(network: Network, which: int) -> Iterator[Tensor]:
-    """Views of each layer's weight and then bias in row `which` of the state."""
-    table = network.table.tolist()
-    for (inputs, first, offset), (units, end, _) in itertools.pairwise(table[:-1]):
-        matrix = network.state[which, offset : offset + units * (end - first)].view(units, -1)
-        yield from (matrix[:, :inputs], matrix[:, inputs])
+def widest_strip(network: Network) -> int:
+    """The most columns that any layer's strips have."""
+    return max(_Place(*row).columns for row in network.table.tolist())
+
+
+def pairs(
+    network: Network, which: int, tensors: Sequence[Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Pieces of each layer's weight and bias, with their places in row `which` of the state."""
+    table = map(_Place._make, network.table.tolist())
+    for place, weight, bias in zip(table, tensors[::2], tensors[1::2], strict=True):
+        shape = place.strips, tileable(place.units), place.columns
+        state = network.state[which, place.first_weight :][: math.prod(shape)].view(shape)
+        for strip, piece in enumerate(weight.split(place.columns, 1)):
+            yield piece, state[strip, : place.units, : piece.shape[1]]
+        strip, column = divmod(weight.shape[1], place.columns)
+        yield bias, state[strip, : place.units, column]

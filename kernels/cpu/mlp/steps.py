@@ -1,6 +1,8 @@
 """Forward pass, loss, backward pass and update, for many batches in one launch.
 
-Every sum is made by one task in one order, so results do not depend on how tasks are cut.
+A wide layer's inputs are cut into strips, and a thread has the same strips in every phase. Their
+weights and inputs then stay in its cache: passing them between cores takes as long as the products.
+The strips follow from the shape alone, so results do not depend on the threads.
 """
 
 from collections.abc import Sequence
@@ -17,13 +19,19 @@ from mlfast.kernels.cpu.matmul import (
     PANEL_REGISTERS,
     multiply,
     multiply_transposed,
-    panel_width,
     panels,
     tileable,
 )
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.mlp import optimizers
-from mlfast.kernels.cpu.mlp.layout import Layer, Network, layer_of, make_network, places
+from mlfast.kernels.cpu.mlp.layout import (
+    Layer,
+    Network,
+    layer_of,
+    make_network,
+    pairs,
+    widest_strip,
+)
 from mlfast.kernels.cpu.mlp.loss import column_numbers, cross_entropy
 from mlfast.kernels.cpu.simd import convert, lanes, maximum, where
 from mlfast.kernels.cpu.team import Team, claim, join, launch_team, share_of, task_of, team_size
@@ -33,8 +41,7 @@ from mlfast.kernels.cpu.view import View, vectors
 _BLOCK_ROWS = 64  # with a block of units' weights, their inputs stay in L2
 _BLOCK_UNITS = 48  # whole vectors at any width, and whole tiles of both kinds
 _BLOCK_DEPTH = 128  # each row of a wide matrix is on a page of its own, and the TLB is small
-# A block of the gradient stays in L1 until it is applied. Long rows stream best from memory.
-_UPDATED_UNITS, _UPDATED_PANELS = 12, 64
+_UPDATED_UNITS = 12  # their gradient stays in L1 until it is applied
 
 
 class _Examples(NamedTuple):
@@ -58,28 +65,57 @@ def _rows_of(block: int, blocks: int, size: int) -> tuple[int, int]:
 
 
 @subroutine
-def _forward(
-    layer: Layer, first: int, end: int, unit: int, is_hidden: bool, is_sigmoid: int
-) -> None:
-    """Compute one block of a layer's outputs, and the 1 after them if that is in the block."""
-    units = min(_BLOCK_UNITS, layer.units - unit)
-    weights = vectors(layer.state)[0, unit : unit + (2 if units == 1 else units)]
-    for row in range(first, end, DOT_ROWS):
-        multiply_transposed(vectors(layer.inputs)[row:], weights, layer.outputs[row:, unit:])
-    for row in range(first, end if is_hidden else first):
-        outputs = vectors(layer.outputs)[
-            row, unit // lanes(weights) : (unit + _BLOCK_UNITS) // lanes(weights)
-        ]
-        for index in range(len(outputs)):
-            column = column_numbers(weights, index) + unit
-            value = sigmoid(outputs[index]) if is_sigmoid else maximum(0, outputs[index])
-            outputs[index] = where(
-                column < layer.units, value, convert(column == layer.units, value)
+def _forward(layer: Layer, strip: int, rows: tuple[int, int], unit: int, fields: View) -> None:
+    """Compute one strip's part of a block of the layer's fields."""
+    units = max(2, min(_BLOCK_UNITS, layer.units - unit))
+    inputs, weights = vectors(layer.inputs)[strip], vectors(layer.state)[0, strip, unit:][:units]
+    for row in range(rows[0], rows[1], DOT_ROWS):
+        multiply_transposed(inputs[row:], weights, fields[strip, row:, unit:])
+
+
+@jit
+def _add_strips(parts: View, units: int) -> None:
+    """Leave the sum of one row's `parts` in the first, with zeros after its `units`."""
+    terms = vectors(parts)
+    for index in range(units // lanes(parts) + 1):
+        total = terms[0, index]
+        for strip in range(1, len(terms)):
+            total += terms[strip, index]
+        terms[0, index] = where(column_numbers(parts, index) < units, total, 0)
+
+
+@jit
+def _activate(fields: View, units: int, is_sigmoid: int, outputs: View) -> None:
+    """Fill one row of the next layer's inputs, (strips, columns), up to the 1 that ends it."""
+    targets = vectors(outputs)
+    for strip in range(len(targets)):
+        first = strip * targets.shape[1]
+        for index in range(first, min(first + targets.shape[1], units // lanes(fields) + 1)):
+            field, column = vectors(fields)[index], column_numbers(fields, index)
+            value = sigmoid(field) if is_sigmoid else maximum(0, field)
+            targets[strip, index - first] = where(
+                column < units, value, convert(column == units, value)
             )
 
 
 @subroutine
-def _multiply_strip(left: View, right: View, out: View) -> None:
+def _finish_rows(network: Network, index: int, batch: _Examples, first: int, end: int) -> None:
+    """Turn a layer's fields into the next one's inputs, or into losses and their slopes."""
+    layer, size = layer_of(network, index), len(batch.rows)
+    for row in range(first, min(end, size)):
+        _add_strips(network.fields[: len(layer.inputs), row], layer.units)
+        fields = network.fields[0, row]
+        if index + 1 < len(network.table):
+            outputs = layer_of(network, index + 1).inputs[:, row]
+            _activate(fields, layer.units, network.is_sigmoid, outputs)
+        else:
+            batch.losses[row], batch.hits[row] = cross_entropy(
+                fields, layer.units, batch.y[batch.rows[row]], 1 / size, layer.slopes[row]
+            )
+
+
+@subroutine
+def _multiply_panels(left: View, right: View, out: View) -> None:
     """`out = left @ right`, where the last two are (rows, panels)."""
     for k in range(0, len(right), _BLOCK_DEPTH):
         for panel in range(right.shape[1]):
@@ -87,15 +123,16 @@ def _multiply_strip(left: View, right: View, out: View) -> None:
 
 
 @jit
-def _backward(layer: Layer, rows: tuple[int, int], strip: tuple[int, int], is_sigmoid: int) -> None:
-    """Carry the slopes back to a block of the layer's inputs, and through their activation."""
-    (first, end), (left, right) = rows, strip
-    slopes = panels(layer.input_slopes)[first:end, left:right]
-    values = panels(layer.inputs)[first:end, left:right]
-    weights = panels(layer.state)[0, : layer.units, left:right]
-    _multiply_strip(layer.output_slopes[first:], weights, slopes)
-    for row in range(len(slopes)):
-        for panel in range(right - left):
+def _backward(
+    layer: Layer, strip: int, rows: tuple[int, int], input_slopes: View, is_sigmoid: int
+) -> None:
+    """Carry the slopes back to some rows of a strip's inputs, and through their activation."""
+    first, end = rows
+    values, weights = panels(layer.inputs)[strip, first:end], panels(layer.state)[0, strip]
+    slopes = panels(input_slopes)[first:end, strip * values.shape[1] :]
+    _multiply_panels(layer.slopes[first:], weights[: layer.units], slopes)
+    for row in range(len(values)):
+        for panel in range(values.shape[1]):
             value, slope = values[row, panel], slopes[row, panel]
             slopes[row, panel] = (
                 slope * (value * (1 - value)) if is_sigmoid else where(value <= 0, 0, slope)
@@ -104,14 +141,20 @@ def _backward(layer: Layer, rows: tuple[int, int], strip: tuple[int, int], is_si
 
 @jit
 def _update(
-    layer: Layer, size: int, unit: int, strip: tuple[int, int], rule: View, gradient: View
+    layer: Layer,
+    strip: int,
+    size: int,
+    unit: int,
+    piece: tuple[int, int],
+    rule: View,
+    gradient: View,
 ) -> None:
-    """Update the weights of one block of units, from a strip of the inputs' panels."""
-    (left, right), width = strip, lanes(gradient, PANEL_REGISTERS)
+    """Update the weights of one block of units, from some of a strip's panels."""
+    (left, right), width = piece, lanes(gradient, PANEL_REGISTERS)
     units = min(len(gradient), layer.units - unit)
-    inputs = panels(layer.inputs)[:size, left:right]
-    _multiply_strip(layer.output_slopes[:, unit:].T, inputs, panels(gradient)[: tileable(units)])
-    state = layer.state[:, unit : unit + units, left * width : right * width]
+    inputs = panels(layer.inputs)[strip, :size, left:right]
+    _multiply_panels(layer.slopes[:, unit:].T, inputs, panels(gradient)[: tileable(units)])
+    state = layer.state[:, strip, unit : unit + units, left * width : right * width]
     if len(rule) == 3:
         optimizers.sgd(state, gradient, rule)
     else:
@@ -119,56 +162,43 @@ def _update(
 
 
 @jit
-def _step(team: Team, network: Network, batch: _Examples, rule: View, gradient: View) -> None:
-    size, depth = len(batch.rows), len(network.table) - 2
+def _forward_pass(team: Team, network: Network, batch: _Examples) -> None:
+    size = len(batch.rows)
+    blocks, inputs = _row_blocks(size, team), layer_of(network, 0).inputs
+    while claim(team, len(inputs) * blocks):
+        strip, (first, end) = (
+            task_of(team) // blocks,
+            _rows_of(task_of(team) % blocks, blocks, size),
+        )
+        columns = batch.x[:, strip * inputs.shape[2] :][:, : inputs.shape[2]]
+        gather_rows(columns, batch.rows[first:end], inputs[strip, first:])
+
+    for index in range(len(network.table)):
+        layer = layer_of(network, index)
+        parts = ceil_div(layer.units, _BLOCK_UNITS)
+        while claim(team, len(layer.inputs) * blocks * parts):
+            task = task_of(team)
+            strip, rows = task // parts // blocks, _rows_of(task // parts % blocks, blocks, size)
+            _forward(layer, strip, rows, task % parts * _BLOCK_UNITS, network.fields)
+        while claim(team, blocks):
+            first, end = _rows_of(task_of(team), blocks, size)
+            _finish_rows(network, index, batch, first, end)
+
+
+@jit
+def _backward_pass(team: Team, network: Network, size: int, rule: View, gradient: View) -> None:
     blocks = _row_blocks(size, team)
-    while claim(team, blocks):
-        first, end = _rows_of(task_of(team), blocks, size)
-        gather_rows(batch.x, batch.rows[first:end], network.values[first:])
-
-    for index in range(depth):
+    for index in range(len(network.table) - 1, -1, -1):
         layer = layer_of(network, index)
-        parts = ceil_div(layer.units + (index < depth - 1), _BLOCK_UNITS)
-        while claim(team, blocks * parts):
-            task = task_of(team)
-            first, end = _rows_of(task // parts, blocks, size)
-            _forward(
-                layer,
-                first,
-                end,
-                task % parts * _BLOCK_UNITS,
-                index < depth - 1,
-                network.is_sigmoid,
-            )
-
-    layer = layer_of(network, depth - 1)
-    while claim(team, blocks):
-        first, end = _rows_of(task_of(team), blocks, size)
-        for row in range(first, min(end, size)):
-            batch.losses[row], batch.hits[row] = cross_entropy(
-                layer.outputs[row],
-                layer.units,
-                batch.y[batch.rows[row]],
-                1 / size,
-                layer.output_slopes[row],
-            )
-
-    for index in range(depth - 1, -1, -1):
-        layer = layer_of(network, index)
-        width = panels(layer.inputs).shape[1]
-        strips = min(width, round_up(ceil_div(width, panels(gradient).shape[1]), team.size))
-        while index > 0 and claim(team, blocks * strips):
-            task = task_of(team)
-            rows, strip = (
-                _rows_of(task // strips, blocks, size),
-                share_of(width, task % strips, strips),
-            )
-            _backward(layer, rows, strip, network.is_sigmoid)
+        strips, _, width = panels(layer.inputs).shape
+        while index > 0 and claim(team, strips * blocks):
+            strip, rows = task_of(team) // blocks, _rows_of(task_of(team) % blocks, blocks, size)
+            _backward(layer, strip, rows, layer_of(network, index - 1).slopes, network.is_sigmoid)
         parts = ceil_div(layer.units, len(gradient))
-        while claim(team, strips * parts):
-            task = task_of(team)
-            strip = share_of(width, task // parts, strips)
-            _update(layer, size, task % parts * len(gradient), strip, rule, gradient)
+        pieces = min(width, ceil_div(team.size, strips * parts))  # only for idle threads
+        while claim(team, strips * parts * pieces):
+            task, piece = task_of(team) // pieces, share_of(width, task_of(team) % pieces, pieces)
+            _update(layer, task // parts, size, task % parts * len(gradient), piece, rule, gradient)
 
 
 @jit
@@ -188,7 +218,8 @@ def _take_steps(
         batch = _Examples(
             data.x, data.y, data.rows[start:end], data.losses[start:], data.hits[start:]
         )
-        _step(team, network, batch, rules[step], gradient)
+        _forward_pass(team, network, batch)
+        _backward_pass(team, network, end - start, rules[step], gradient)
         start = end
 
 
@@ -208,11 +239,11 @@ def take_steps(
     """
     most_rows = int(sizes.max())
     network = make_network(state[0][::2], most_rows, is_sigmoid)
-    tensors = [tensor for group in state for tensor in group]
-    packed = [place for which in range(len(state)) for place in places(network, which)]
+    pieces = [pair for which, group in enumerate(state) for pair in pairs(network, which, group)]
+    tensors, packed = zip(*pieces, strict=True)
     torch._foreach_copy_(packed, tensors)
     data = _Examples(x, y, rows, x.new_empty(len(rows)), x.new_empty(len(rows), dtype=torch.uint8))
-    gradient = Scratch(x.dtype, (_UPDATED_UNITS, _UPDATED_PANELS * panel_width(x.dtype)), skew=0)
+    gradient = Scratch(x.dtype, (_UPDATED_UNITS, widest_strip(network)), skew=0)
     members = team_size(4 * (most_rows + 8) * network.state.shape[1])
     launch_team(_take_steps, members, network, data, sizes, rules, gradient)
     torch._foreach_copy_(tensors, packed)
