@@ -14,7 +14,7 @@ from sklearn import decomposition, impute, neural_network, preprocessing
 from torch import nn
 
 import mlfast
-from benchmarks.training.test_trainer import tuned_loops, with_trainer
+from benchmarks.training.test_trainer import stock_layers, tuned_loops, with_trainer
 from mlfast import ops
 from mlfast.cli import stock
 
@@ -214,7 +214,7 @@ def _trainer(kind, rng, scale):
         settings = [_size(rng, 4, 8 + 1500 * scale) for _ in range(rng.randint(1, 3))]
         shape, ours = settings[:1], mlfast.models.MLP(settings[0], settings[1:], classes)
         ours = ours.to(_dtype(rng))
-        theirs = ours.layers
+        theirs = stock_layers(ours)
         ours = ours if kind == "MLP" else copy.deepcopy(theirs)
     rows = batch * (10 if kind == "CNN" else 50)
     x, y = (

@@ -53,7 +53,7 @@ def tuned_loops(start, x, y, epochs, batch_size=100):
 def stock_layers(model):
     """The same weights in torch's own modules."""
     if isinstance(model, MLP):
-        return model.layers
+        return nn.Sequential(*model.layers)
     (linear := nn.Linear(model.in_features, model.out_features)).load_state_dict(model.state_dict())
     return linear
 
@@ -112,7 +112,7 @@ def test_trainer_on_dense_tables(benchmark, rows, widths, batch_size):
     y = x[:, : widths[-1]].argmax(1)
     contenders = {
         OURS: lambda: with_trainer(model, (x, y), 1, batch_size),
-        **tuned_loops(model.layers, x, y, 1, batch_size),
+        **tuned_loops(stock_layers(model), x, y, 1, batch_size),
     }
     work = f"MLP {'-'.join(map(str, widths))}, {rows:,} random rows, batch {batch_size:,}"
     race(benchmark, "training", work, contenders, same_values(0.2), rounds=3)
@@ -121,7 +121,7 @@ def test_trainer_on_dense_tables(benchmark, rows, widths, batch_size):
 def test_trainer_against_the_textbook(benchmark, mnist):
     loader = DataLoader(MNIST(os.environ["MLFAST_DATA"], transform=ToTensor()), 100, shuffle=True)
     model = MLP(784, 128, 10)
-    theirs = nn.Sequential(nn.Flatten(), model.layers)
+    theirs = nn.Sequential(nn.Flatten(), *model.layers)
     contenders = {
         OURS: lambda: with_trainer(model, loader, 1),
         "the textbook loop": lambda: plain_loop(theirs, lambda: loader, 1, fused=None),

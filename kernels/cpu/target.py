@@ -21,6 +21,11 @@ def _vector_bits() -> int:
 
 VECTOR_BITS = _vector_bits()
 
+#: torch's BLAS, MKL, leaves out AVX-512 on AMD's processors, and reaches half of their peak.
+OUTRUNS_BLAS = (
+    VECTOR_BITS == 512 and CPU_NAME.startswith("znver") and torch.backends.mkl.is_available()
+)
+
 
 def lane_count(dtype: torch.dtype) -> int:
     """How many elements of `dtype` fill one register."""

@@ -12,16 +12,17 @@ from torch import Tensor
 from mlfast.arrays import as_tensor
 from mlfast.estimators import krylov
 from mlfast.estimators.base import Transformer
-from mlfast.estimators.pca_model import scores_of
 from mlfast.ops.checks import check_fits
 from mlfast.ops.pca import leading_pairs
+from mlfast.ops.product import product
 from mlfast.ops.registry import needs_gradient
 from mlfast.tables import Table
 
 _KERNELS = ("linear", "rbf", "poly")
 _BLOCK_ROWS = 2048  # transformed at a time
 _LARGEST_DIRECT = 2048  # with more rows, a direct solution is the last resort
-_OVERSAMPLES, _TOLERANCE = 2, 1e-12
+_OVERSAMPLES = 2
+_TOLERANCE = {torch.float32: 1e-8, torch.float64: 1e-12}  # by the data's dtype
 
 
 def _affordable_products(n: int, width: int) -> int:
@@ -31,13 +32,13 @@ def _affordable_products(n: int, width: int) -> int:
     return n // (2 * width) if n >= 80 * max(width, 5) else 0  # as long as solving directly takes
 
 
-def _leading_pairs(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def _leading_pairs(matrix: Tensor, k: int, tolerance: float) -> tuple[Tensor, Tensor]:
     n, width = len(matrix), k + _OVERSAMPLES
     if products := _affordable_products(n, width):
         start = torch.randn(width, n, generator=torch.Generator()).to(matrix)
         with contextlib.suppress(krylov.StalledError):
             return krylov.leading_pairs(
-                lambda rows: rows @ matrix.T, start, k, _TOLERANCE, products
+                lambda rows: product(rows, matrix), start, k, tolerance, products
             )
     return leading_pairs(matrix, k)
 
@@ -92,15 +93,15 @@ class KernelPCA(Transformer):
     def _kernel_matrix(self, x: Tensor, fitted: Tensor) -> Tensor:
         gamma = 1 / x.shape[1] if self.gamma is None else self.gamma
         if self.kernel == "poly":
-            return (x @ fitted.T).mul_(gamma).add_(self.coef0).pow_(self.degree)
+            return product(x, fitted.T).mul_(gamma).add_(self.coef0).pow_(self.degree)
         centre = fitted.mean(0)  # the other two ignore the origin, and lose digits far from it
         x, fitted = x - centre, fitted - centre
         if self.kernel == "linear":
-            return x @ fitted.T
+            return product(x, fitted.T)
         # Two more columns add the squared norms within the product.
         left = torch.column_stack((-2 * x, x.square().sum(1), x.new_ones(len(x))))
         right = torch.column_stack((fitted, x.new_ones(len(fitted)), fitted.square().sum(1)))
-        return (-gamma * left @ right.T).clamp_(max=0).exp_()
+        return product(-gamma * left, right.T).clamp_(max=0).exp_()
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the components of `X`, (samples, features). An error changes nothing."""
@@ -128,7 +129,7 @@ class KernelPCA(Transformer):
         table.require_finite(means)
 
         k = min(self.n_components or table.n, table.n)
-        values, rows = _leading_pairs(_centre(matrix, means), k)
+        values, rows = _leading_pairs(_centre(matrix, means), k, _TOLERANCE[table.dtype])
         noise = math.sqrt(table.n) * torch.finfo(values.dtype).eps * 4 * size.maximum(values[0])
         values = torch.where(values > noise, values, 0)
         k = k if self.n_components else int((values > 0).sum())
@@ -149,7 +150,7 @@ class KernelPCA(Transformer):
             self._tensor(name, centred.device) for name in ("eigenvalues_", "eigenvectors_")
         )
         weights = vectors * torch.where(values > 0, values.rsqrt(), 0)
-        return scores_of(centred, weights.T.contiguous()).contiguous()
+        return product(centred, weights).contiguous()
 
     def transform(self, X: Any) -> Any:
         """Project `X` onto the components."""

@@ -24,7 +24,6 @@ from mlfast.tables import Table
 
 _LARGEST_DIRECT = 8192  # the side of a matrix that is solved outright: 512 MiB in float64
 _LARGEST_DIRECT_SPARSE = 2048  # sparse products are cheap, so iterating pays sooner
-_SMALL_SVD = 1 << 24  # n² d: a wide problem that is quick by any method
 
 # What `partial_fit` leaves to be solved for when it is first read.
 _SOLVED = (
@@ -259,10 +258,10 @@ class PCA(Transformer):
             self._add(measure(table))
             self._solve_moments()
             return
-        elif solver == "full" or n * n * d <= _SMALL_SVD:
+        elif solver == "full":
             solution = solvers.by_svd(table, self.standardize)
         else:
-            solution = solvers.by_gram_matrix(table, k, self.standardize)
+            solution = solvers.of_wide_table(table, k, self.standardize)
         self._moments, self.n_samples_, self.n_samples_seen_ = None, n, n
         self._store(solution, table.dtype)
 

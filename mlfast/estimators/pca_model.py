@@ -6,16 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mlfast.ops.linear import linear
+from mlfast.ops.product import product
 from mlfast.tables import Table, sparse_product
-
-_FEW_COMPONENTS = 16
-
-
-def scores_of(centred: Tensor, projection: Tensor) -> Tensor:
-    """`centred @ projection.T`, in the faster order: a result with short rows is slow."""
-    if len(projection) > _FEW_COMPONENTS:
-        return centred @ projection.T
-    return (projection @ centred.T).T
 
 
 class Model(NamedTuple):
@@ -45,7 +38,7 @@ class Model(NamedTuple):
         mean, projection = (part.to(table.device, dtype) for part in (self.mean, self.projection()))
         if table.is_sparse:
             return (sparse_product(table.values, projection.T) - projection @ mean).to(table.dtype)
-        scores = table.map_blocks(lambda block: scores_of(block - mean, projection))
+        scores = table.map_blocks(lambda block: product(block, projection.T, mean))
         table.require_finite(scores.detach())
         return scores
 
@@ -54,7 +47,7 @@ class Model(NamedTuple):
         matrix = self._in_original_units(self.components, 1)
         if self.whiten:
             matrix = matrix * self.spreads[:, None]
-        return torch.addmm(self.mean.to(scores), scores, matrix.to(scores))
+        return linear(scores, matrix.to(scores).T, self.mean.to(scores))
 
     def covariance(self) -> Tensor:
         """That of probabilistic PCA, in float64."""

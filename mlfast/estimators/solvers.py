@@ -19,6 +19,8 @@ from mlfast.ops.pca import leading_pairs, through_gram_matrix
 from mlfast.tables import Table, sparse_product
 
 _EPS64 = torch.finfo(torch.float64).eps
+_TINY_SVD, _AFFORDABLE_SVD = 1 << 17, 1 << 24  # n² d
+_GRAM_RANGE = 1e-4  # a variance this far below the first keeps twelve digits
 _DEFAULT_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}
 
 
@@ -89,9 +91,8 @@ def by_svd(table: Table, standardize: bool) -> Solution:
     )
 
 
-def by_gram_matrix(table: Table, k: int, standardize: bool) -> Solution:
-    """Solve the rows' inner products."""
-    x, scale = table.dense(), None
+def _by_gram_matrix(table: Table, x: Tensor, k: int, standardize: bool) -> Solution:
+    scale = None
     if standardize:
         variances, mean = torch.var_mean(x, 0, correction=0)
         scale = _scale(variances, standardize)
@@ -100,9 +101,21 @@ def by_gram_matrix(table: Table, k: int, standardize: bool) -> Solution:
     table.require_finite(total)
     mean = mean if standardize else centre
     noise = 4 * torch.finfo(variances.dtype).eps * variances[0] + _quantisation(
-        components.square(), mean, variances, scale, x.dtype
+        components.square(), mean, variances, scale, table.dtype
     )
     return Solution(components, variances, total, mean, scale, noise)
+
+
+def of_wide_table(table: Table, k: int, standardize: bool) -> Solution:
+    """Solve the rows' inner products, unless an SVD is quick and would keep more digits."""
+    work = table.n**2 * table.d
+    if work > _AFFORDABLE_SVD:
+        return _by_gram_matrix(table, table.dense(), k, standardize)
+    if work > _TINY_SVD and k < table.n:
+        solution = _by_gram_matrix(table, table.dense().double(), k, standardize)
+        if solution.variances[-1] > _GRAM_RANGE * solution.variances[0]:
+            return solution
+    return by_svd(table, standardize)
 
 
 def _column_moments(table: Table) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from mlfast import plots
 from mlfast.models.arguments import check_choice, check_widths
+from mlfast.nn.fuse import fuse
 from mlfast.nn.patterns import has_global_hooks, is_stock
 from mlfast.ops.checks import check_count
 from mlfast.ops.mlp import Steps, fused_steps
@@ -26,7 +27,7 @@ def dense_layers(widths: Sequence[int], activation: str = "relu") -> nn.Sequenti
     layers = nn.Sequential()
     for pair in itertools.pairwise(widths):
         layers.extend([nn.Linear(*pair), _ACTIVATIONS[activation]()])
-    return layers[:-1]
+    return fuse(layers[:-1])
 
 
 def _flattened(x: Tensor, in_features: int) -> Tensor:

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from mlfast.ops.backends import runs_kernel
+from mlfast.ops.optimizers import is_watched
 from mlfast.ops.precision import is_autocast
 from mlfast.ops.registry import kernel_op
 
@@ -19,7 +19,9 @@ Steps: TypeAlias = Callable[[Tensor, list[int]], tuple[Tensor, Tensor]]
 
 _UNSUPPORTED = ("amsgrad", "maximize", "nesterov", "dampening", "differentiable", "capturable")
 _MOST_ROWS = 4096  # the kernel pads each row, which for a whole table would take much memory
-_MOST_PRODUCTS = 10**8  # rows times weights: above it, a step is all matrix products in torch too
+_MOST_WEIGHTS = 1 << 24  # with more, too few steps share the cost of packing them
+# Rows times weights. Above it a step is all matrix products, at which torch may be as fast.
+_MOST_PRODUCTS = 10**8
 
 
 def _mlp_steps_cpu(
@@ -99,16 +101,10 @@ def _obstacle(optimizer: Any, parameters: Sequence[Tensor]) -> str | None:
         return "a parameter is frozen"
     if len({float(optimizer.state.get(p, {}).get("step", 0)) for p in parameters}) > 1:
         return "some parameters were frozen for earlier steps"
-    hooks = (
-        _global_optimizer_pre_hooks,
-        _global_optimizer_post_hooks,
-        optimizer._optimizer_step_pre_hooks,
-        optimizer._optimizer_step_post_hooks,
-        *(parameter._backward_hooks for parameter in parameters),
-        *(parameter._post_accumulate_grad_hooks for parameter in parameters),
-    )
-    is_patched = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
-    if any(hooks) or is_patched:
+    if is_watched(optimizer) or any(
+        parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+        for parameter in parameters
+    ):
         return "a parameter or the optimiser has hooks"
     if is_autocast(parameters[0]) or torch.is_anomaly_enabled():
         return "autocast or anomaly detection is on"
@@ -142,6 +138,13 @@ def _take_steps(
         )
 
 
+def _wins(rows: int, weights: int) -> bool:
+    from mlfast.kernels.cpu.target import OUTRUNS_BLAS
+
+    fits = rows <= _MOST_ROWS and weights <= _MOST_WEIGHTS
+    return fits and (OUTRUNS_BLAS or rows * weights <= _MOST_PRODUCTS)
+
+
 def fused_steps(
     parameters: list[Tensor],
     is_sigmoid: bool,
@@ -162,9 +165,10 @@ def fused_steps(
     widths = [x[0].numel(), *map(len, parameters[1::2])]
     if [p.shape[::-1] for p in parameters[::2]] != list(itertools.pairwise(widths)):
         obstacle = "the layers' shapes do not fit"
-    products = batch_size * sum(map(Tensor.numel, parameters))
-    wins = batch_size <= _MOST_ROWS and products <= _MOST_PRODUCTS
-    if not runs_kernel("MLP step", x, *parameters, wins=wins, obstacle=obstacle):
+    weights = sum(map(Tensor.numel, parameters))
+    if not runs_kernel(
+        "MLP step", x, *parameters, wins=_wins(batch_size, weights), obstacle=obstacle
+    ):
         return None
     return functools.partial(
         _take_steps, optimizer, parameters, is_sigmoid, x.reshape(len(x), -1), y.reshape(-1)

@@ -11,6 +11,7 @@ import torch
 
 from mlfast.ops.availability import SIMULATED
 from mlfast.ops.backends import requested_backend, swap_request
+from mlfast.ops.eager import with_shortcut
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -90,7 +91,9 @@ def kernel_op(
         if SIMULATED:
             setup_context, backward = _keeping_the_request(setup_context, backward)
         torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_library)
-    return op
+    if cpu is None or op._schema.is_mutable:
+        return op
+    return with_shortcut(op, cpu, setup_context, backward)
 
 
 def needs_gradient(*tensors: torch.Tensor | None) -> bool:

@@ -133,6 +133,24 @@ _CONV_1D = {
 }
 
 
+def dense(*shape, bias=True):
+    *batch, inputs, outputs = shape
+    tensors = {"input": randn(*batch, inputs), "weight": randn(outputs, inputs) / math.sqrt(inputs)}
+    return Sample(tensors | ({"bias": randn(outputs)} if bias else {}))
+
+
+def _linear_kinks(**tensors):
+    return F.linear(**tensors).abs() < 1e-4
+
+
+_LINEAR = {
+    "tiny": lambda: dense(3, 5, 4),
+    "batch axes": lambda: dense(5, 7, 33, 47, bias=False),
+    "many blocks": lambda: dense(301, 140, 270),
+    "deep and narrow": lambda: dense(50, 1100, 3),
+}
+
+
 # Covariance, eigensolver, PCA
 
 
@@ -295,6 +313,7 @@ OPS = [
     Op("conv2d_relu", _CONV, stock_conv2d_relu, ambiguous=conv_kinks, gpu="triton"),
     Op("conv2d", _PLAIN_CONV, F.conv2d, gpu="triton"),
     Op("conv1d_relu", _CONV_1D, _stock_conv1d_relu, gpu="triton"),
+    Op("linear_relu", _LINEAR, lambda **t: F.linear(**t).relu(), ambiguous=_linear_kinks),
     Op("covariance", _COVARIANCE, _stock_covariance, gpu="triton"),
     Op("eigh", _EIGH, _stock_eigh, is_symmetric=True, **_EIGENPROBLEM),
     Op(

@@ -80,6 +80,22 @@ def test_strides_change_no_value(op, name, relayout):
 
 
 @each(OPS)
+def test_lazily_negated_inputs(op):
+    tensors, options = make(op, grad=True)
+    negated = leaves({key: torch._neg_view(-t.detach()) for key, t in tensors.items()})
+    with on_backend("numba"):
+        assert_near(
+            values_and_gradients(op, negated, options), values_and_gradients(op, tensors, options)
+        )
+
+
+@each(DIFFERENTIABLE)
+def test_results_may_be_changed_in_place(op, backend):
+    for out in op(*make(op, grad=True)):
+        assert out.mul_(2).requires_grad
+
+
+@each(OPS)
 def test_offsets_past_32_bits(op, backend):
     tensors, options = make(op, dtype=torch.float32)
     first = next(iter(tensors))
@@ -125,7 +141,7 @@ def test_half_precision(op, half):
     assert_near(outputs, run(op, doubled(tensors), options))
 
 
-@each([op for op in OPS if not op.name.startswith("conv")])
+@each([op for op in OPS if not op.name.startswith(("conv", "linear"))])
 def test_statistics_ignore_autocast(op, backend):
     tensors, options = make(op, dtype=torch.float32, grad=True)
     expected = run(op, tensors, options)
@@ -308,6 +324,13 @@ def test_choice_is_logged(op, backend, caplog):
         op(*make(op))
     assert caplog.messages
     assert all(f": {backend}" in message for message in caplog.messages)
+
+
+@each(OPS)
+def test_profiler_sees_the_kernel_ops(op):
+    with on_backend("numba"), torch.profiler.profile() as profile:
+        op(*make(op))
+    assert any(event.name.startswith("mlfast::_") for event in profile.events())
 
 
 @each(OPS)

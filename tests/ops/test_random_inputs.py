@@ -61,6 +61,7 @@ STRATEGIES = {
     "conv2d_relu": convolutions(2, is_fused=True),
     "conv2d": convolutions(2, is_fused=False),
     "conv1d_relu": convolutions(1, is_fused=True),
+    "linear_relu": st.builds(samples.dense, sizes(320), sizes(300), sizes(300)),
     "covariance": observations(has_components=False),
     "pca": observations(has_components=True),
     **dict.fromkeys(("eigh", "eigvalsh"), matrices(samples.matrices)),

@@ -1,0 +1,68 @@
+"""Calls a CPU kernel without the dispatcher, wherever that would do nothing but take time.
+
+An op written in Python pays for two trips through it, which is more than a small kernel takes.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+
+
+def _key_sets(*names: str) -> frozenset[int]:
+    """The sets of the first two keys, with and without the rest, as integers."""
+    keys = [DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in names]
+    return frozenset(functools.reduce(operator.or_, part) for part in (keys[:2], keys))
+
+
+# Inference mode drops the keys of autograd. A mode, a transform, a subclass, another device or a
+# lazy negation adds one.
+_PLAIN_TENSORS = _key_sets("CPU", "AutocastCPU", "ADInplaceOrView", "AutogradCPU")
+_PLAIN_THREADS = _key_sets("BackendSelect", "BackendSelect", "ADInplaceOrView")
+
+
+def _is_unobserved(tensors: list[Tensor]) -> bool:
+    return (
+        torch._C._dispatch_tls_local_include_set().raw_repr() in _PLAIN_THREADS
+        and not torch._C._has_torch_function(tensors)
+        and not torch.autograd._profiler_enabled()
+        and {torch._C._dispatch_keys(tensor).raw_repr() for tensor in tensors} <= _PLAIN_TENSORS
+    )
+
+
+def with_shortcut(
+    op: Any,
+    cpu: Callable[..., Any],
+    setup_context: Callable[..., None] | None,
+    backward: Callable[..., Any] | None,
+) -> Callable[..., Any]:
+    """Return a function that does what `op` does. The rest is what `op` was registered with."""
+
+    def run(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowADInplaceOrView():  # so that no result counts as a view
+            return cpu(*arguments)
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        results = run(*arguments)
+        setup_context(ctx, arguments, results)  # type: ignore[misc]
+        return results
+
+    recorded = op
+    if backward is not None:
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        recorded = type(op._opname, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
+
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return op(*arguments)
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        if not _is_unobserved(tensors):
+            return op(*arguments)
+        is_recorded = torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+        return (recorded if is_recorded else run)(*arguments)
+
+    return call
