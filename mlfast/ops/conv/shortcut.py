@@ -15,7 +15,14 @@ _left_to_torch: dict[Hashable, Options] = {}
 
 
 def _describe(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.layout, tensor.is_cpu
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.layout,
+        tensor.is_cpu,
+        tensor.requires_grad,
+    )
 
 
 def signature(input: Any, weight: Any, bias: Any, *arguments: Any) -> Hashable:
@@ -24,7 +31,7 @@ def signature(input: Any, weight: Any, bias: Any, *arguments: Any) -> Hashable:
         return None
     try:
         tensors = _describe(input), _describe(weight), None if bias is None else _describe(bias)
-        modes = weight.requires_grad, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
         hash(key := (tensors, modes, arguments))
     except (AttributeError, TypeError, RuntimeError):  # not dense tensors, or options in lists
         return None
