@@ -96,10 +96,11 @@ class Job:
             elif isinstance(argument, Constant):
                 kinds.append(argument)
             else:
-                tensors.append(argument)
+                tensor = argument.resolve_neg()  # `z.conj().imag` holds the opposite of its values
+                tensors.append(tensor)
                 self.address_slots.append(len(words))
-                words.extend((0, False, *argument.shape, *argument.stride()))
-                kinds.append((argument.dtype, argument.ndim))
+                words.extend((0, False, *tensor.shape, *tensor.stride()))
+                kinds.append((tensor.dtype, tensor.ndim))
         return tuple(kinds)
 
     def run(self, addresses: list[int]) -> None:

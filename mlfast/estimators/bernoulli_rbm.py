@@ -12,6 +12,7 @@ from mlfast import ops
 from mlfast.arrays import as_tensor
 from mlfast.estimators.base import Transformer
 from mlfast.models.rbm.model import INITIAL_SPREAD
+from mlfast.ops.product import linear
 from mlfast.ops.rbm.ascent import Ascent
 from mlfast.ops.rbm.units import BERNOULLI
 from mlfast.tables import Table
@@ -78,9 +79,7 @@ class BernoulliRBM(Transformer):
         """Return the probability that each hidden unit is on."""
         table = self._read(X)
         weight, _, bias = self._parameters(table)
-        return table.like(
-            torch.cat([torch.addmm(bias, rows, weight).sigmoid() for rows in table.blocks()])
-        )
+        return table.like(table.map_blocks(lambda rows: linear(rows, weight.T, bias).sigmoid_()))
 
     def gibbs(self, v: Any) -> Any:
         """Return the visible units, as booleans, after one Gibbs step from `v`."""

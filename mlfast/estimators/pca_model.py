@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mlfast.ops.linear import linear
-from mlfast.ops.product import product
+from mlfast.ops.product import linear, product
 from mlfast.tables import Table, sparse_product
 
 

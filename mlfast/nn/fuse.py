@@ -14,6 +14,7 @@ from mlfast import ops
 from mlfast.nn.cloning import Mixin, Model, clone, keeps_its_class, mix_in
 from mlfast.nn.layers import conv_arguments
 from mlfast.nn.patterns import has_global_hooks, is_stock, pooling_of
+from mlfast.ops.backends import on_gpu
 
 _CONV_AXES = {nn.Conv1d: 1, nn.Conv2d: 2}
 
@@ -40,6 +41,8 @@ def fusible_run(layers: Sequence[nn.Module]) -> tuple[int, dict[str, Any]]:
 
 def _with_relu(layer: Any, input: Tensor, pooling: dict[str, Any]) -> Tensor:
     if isinstance(layer, nn.Linear):
+        if on_gpu(input):  # which has no kernel for it, so that `use_backend` would object
+            return layer(input).relu_()
         return ops.linear_relu(input, layer.weight, layer.bias)
     op = ops.conv1d_relu if isinstance(layer, nn.Conv1d) else ops.conv2d_relu
     return op(*conv_arguments(layer, input, layer.weight, layer.bias), **pooling)

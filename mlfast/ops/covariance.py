@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mlfast.ops.backends import on_gpu, runs_kernel
 from mlfast.ops.checks import check_count, check_fits, check_real, check_tensors, check_values
-from mlfast.ops.precision import full_precision, result_dtype, working_dtype
+from mlfast.ops.precision import as_dtype, full_precision, result_dtype, working_dtype
 from mlfast.ops.registry import kernel_op, needs_gradient, public_op
 
 # A float32 matrix product loses digits over many rows, so the reference takes them in pieces.
@@ -125,7 +125,7 @@ def check_observations(x: Tensor, weights: Tensor | None, correction: int) -> Ob
         raise ValueError(f"x must have at least {correction + 1} observations, got {x.shape[-2]}")
     if weights is None:
         return Observations(
-            x if x.dtype == torch.uint8 else x.to(working_dtype(x)), None, correction
+            x if x.dtype == torch.uint8 else as_dtype(x, working_dtype(x)), None, correction
         )
 
     check_real("weights", weights)
@@ -199,4 +199,4 @@ def covariance(x: Tensor, *, weights: Tensor | None = None, correction: int = 1)
     tensor([[ 2., -4.],
             [-4.,  8.]])
     """
-    return moments(check_observations(x, weights, correction))[1].to(result_dtype(x))
+    return as_dtype(moments(check_observations(x, weights, correction))[1], result_dtype(x))

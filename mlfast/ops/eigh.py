@@ -14,7 +14,7 @@ from mlfast.kernels.gpu import eigh as gpu_kernels
 from mlfast.ops import cusolver
 from mlfast.ops.backends import is_transformed, on_gpu, runs_kernel
 from mlfast.ops.checks import check_fits, check_floating, check_tensors, is_readable
-from mlfast.ops.precision import full_precision, is_autocast, working_dtype
+from mlfast.ops.precision import as_dtype, full_precision, is_autocast, working_dtype
 from mlfast.ops.registry import Function, kernel_op, needs_gradient, public_op
 
 _REPEATED_IN_EPS = 8  # eigenvalues this close, relative to the largest, are the same one
@@ -182,7 +182,9 @@ def _solve_cpu(a: Tensor, wants_vectors: bool) -> tuple[Tensor, Tensor]:
     from mlfast.kernels.cpu.eigh.solver import eigh
 
     values, rows = eigh(a, wants_vectors)
-    if math.isnan(values.sum()):  # a finite matrix that did not converge gets a second chance
+    if math.isnan(
+        values.sum().item()
+    ):  # a finite matrix that did not converge gets a second chance
         unsolved = values[:, 0].isnan()
         retried_values, vectors = (
             part.to(a.dtype) for part in _solve_with_torch(a[unsolved].double())
@@ -225,7 +227,7 @@ def _runs_kernel(op: str, a: Tensor, fewest_entries: int = 0) -> bool:
         obstacle = "the matrices are too large" if n > gpu_kernels.LARGEST_MATRIX else None
         return runs_kernel(op, a, obstacle=obstacle, gpu="cuda")
     # A group of lanes costs the same however few of them are filled.
-    fills_lanes = n <= 32 or (n <= 256 and a.numel() >= n * n * (n // 12))
+    fills_lanes = n <= 256 and a.numel() >= n * n * (n // 12)
     return runs_kernel(op, a, wins=fills_lanes and a.numel() >= fewest_entries, gpu="cuda")
 
 
@@ -265,7 +267,7 @@ def _lower(A: Tensor, UPLO: str) -> Tensor:
     if A.is_complex():
         return lower
     check_floating("A", A)
-    return lower.to(working_dtype(A))
+    return as_dtype(lower, working_dtype(A))
 
 
 def _as_result(result: Tensor, A: Tensor) -> Tensor:

@@ -1,31 +1,13 @@
 """`linear_relu`."""
 
-import math
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from mlfast.ops.backends import runs_kernel
+from mlfast.ops.backends import on_gpu, runs_kernel
 from mlfast.ops.checks import check_floating, check_same_dtype, check_shape, check_tensors
-from mlfast.ops.precision import autocast_obstacle, is_autocast
-from mlfast.ops.product import fused_product, kernel_wins
+from mlfast.ops.precision import is_autocast
+from mlfast.ops.product import linear
 from mlfast.ops.registry import public_op
-
-
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
-    """`F.linear` of checked arguments, and perhaps ReLU."""
-    *batch, depth = input.shape
-    rows, outputs = math.prod(batch), weight.shape[:-1]
-    wins = input.is_cpu and kernel_wins(rows, depth, math.prod(outputs))
-    obstacle = autocast_obstacle(input) if weight.ndim == 2 else "the weight is a vector"
-    if not runs_kernel("linear", input, weight, bias, wins=wins, obstacle=obstacle):
-        out = F.linear(input, weight, bias)
-        return out.relu_() if relu else out
-    if input.ndim == 2:
-        return fused_product(input, weight.T, None, bias, relu)
-    return fused_product(input.reshape(rows, depth), weight.T, None, bias, relu).view(
-        *batch, *outputs
-    )
 
 
 @public_op("(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")
@@ -50,4 +32,6 @@ def linear_relu(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
         )
     check_shape("bias", bias, weight.shape[:-1])
 
+    if on_gpu(input):  # to log that, or to refuse `use_backend`
+        runs_kernel("linear_relu", input, obstacle="it has no GPU kernel")
     return linear(input, weight, bias, relu=True)

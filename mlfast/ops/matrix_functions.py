@@ -22,7 +22,7 @@ from mlfast.ops.eigh import (
     with_stored_signature,
     without_second_derivative_at_ties,
 )
-from mlfast.ops.precision import full_precision, working_dtype
+from mlfast.ops.precision import as_dtype, full_precision, working_dtype
 from mlfast.ops.registry import public_op
 
 
@@ -126,7 +126,7 @@ class _MatrixFunctionWithJvp(_MatrixFunction):
 def _apply(name: str, A: Tensor, parameter: float = 0.0) -> Tensor:
     check_square(A)
     check_floating("A", A)
-    matrix = A.to(working_dtype(A))
+    matrix = as_dtype(A, working_dtype(A))
     matrix = matrix.lerp(matrix.mT, 0.5)
     if matrix.numel() == 0:
         return matrix.to(A.dtype)
@@ -135,7 +135,7 @@ def _apply(name: str, A: Tensor, parameter: float = 0.0) -> Tensor:
         result = function.apply(matrix, *unsigned_eigh(matrix.detach()), name, parameter)
     else:
         result = _MatrixFunction.forward(matrix, *unsigned_eigh(matrix), name, parameter)
-    return result.to(A.dtype)
+    return as_dtype(result, A.dtype)
 
 
 @public_op("(Tensor A) -> Tensor")

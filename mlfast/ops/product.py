@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from mlfast.ops.backends import runs_kernel
-from mlfast.ops.precision import autocast_obstacle
+from mlfast.ops.backends import on_gpu, runs_kernel
+from mlfast.ops.precision import autocast_obstacle, full_precision
 from mlfast.ops.registry import kernel_op
 
 _FEWEST_PRODUCTS = 1 << 22  # below, torch is done before the kernel has started
@@ -31,17 +32,17 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     for_left, for_right, for_origin, for_bias, _ = ctx.needs_input_grad
     if output is not None:
         gradient = torch.ops.aten.threshold_backward(gradient, output, 0)
-    d_left = product(gradient, right.T) if for_left or for_origin else None
-    d_right = None
-    if for_right:
-        rows = left if origin is None else left - origin
-        # In the layout of `right`, or autograd would copy it.
-        d_right = product(gradient.T, rows).T if right.stride(0) == 1 else product(rows.T, gradient)
+    with full_precision(left):
+        d_left, d_right = product(gradient, right.T) if for_left or for_origin else None, None
+        if for_right:
+            rows = left if origin is None else left - origin
+            is_transposed = right.stride(0) == 1  # autograd would copy a gradient that is not
+            d_right = product(gradient.T, rows).T if is_transposed else product(rows.T, gradient)
     d_origin = -d_left.sum(0) if for_origin and d_left is not None else None
     return d_left, d_right, d_origin, gradient.sum(0) if for_bias else None, None
 
 
-fused_product = kernel_op(
+_product = kernel_op(
     "_product",
     "(Tensor left, Tensor right, Tensor? origin, Tensor? bias, bool relu) -> Tensor",
     cpu=_product_cpu,
@@ -51,7 +52,7 @@ fused_product = kernel_op(
 )
 
 
-def kernel_wins(rows: int, depth: int, columns: int, is_shifted: bool = False) -> bool:
+def _kernel_wins(rows: int, depth: int, columns: int, is_shifted: bool) -> bool:
     """Elsewhere torch's product is already near the processor's peak."""
     if rows * depth * (columns + _THINNEST) < _FEWEST_PRODUCTS or min(rows, depth) < _THINNEST:
         return False
@@ -60,12 +61,34 @@ def kernel_wins(rows: int, depth: int, columns: int, is_shifted: bool = False) -
     return (is_shifted and columns <= _NARROW) or (OUTRUNS_BLAS and columns >= _THINNEST)
 
 
+def _runs_kernel(
+    op: str, left: Tensor, right: Tensor, origin: Tensor | None, bias: Tensor | None
+) -> bool:
+    """`runs_kernel` for `_product`. `left` may have batch axes, and `right` either order."""
+    if on_gpu(left) or left.numel() == 0:
+        return False
+    depth = left.shape[-1]
+    wins = _kernel_wins(left.numel() // depth, depth, right.numel() // depth, origin is not None)
+    obstacle = autocast_obstacle(left) if right.ndim == 2 else "the weight is a vector"
+    dtypes = (torch.float64 if left.dtype == torch.float64 else torch.float32,)  # all the same
+    return runs_kernel(op, left, right, origin, bias, wins=wins, obstacle=obstacle, dtypes=dtypes)
+
+
 def product(left: Tensor, right: Tensor, origin: Tensor | None = None) -> Tensor:
-    """`(left - origin) @ right`, for matrices of one dtype, by whichever is faster."""
-    (rows, depth), columns = left.shape, right.shape[1]
-    wins = left.is_cpu and kernel_wins(rows, depth, columns, is_shifted=origin is not None)
-    if runs_kernel("product", left, right, origin, wins=wins, obstacle=autocast_obstacle(left)):
-        return fused_product(left, right, origin, None, False)
+    """`(left - origin) @ right`, for matrices whose shapes fit, by whichever is faster."""
+    if _runs_kernel("product", left, right, origin, None):
+        return _product(left, right, origin, None, False)
     left = left if origin is None else left - origin
     # A result with short rows is slow in torch.
-    return (right.T @ left.T).T if columns <= _SHORT_ROW else left @ right
+    return (right.T @ left.T).T if right.shape[1] <= _SHORT_ROW else left @ right
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
+    """`F.linear` of arguments whose shapes fit, and perhaps ReLU, by whichever is faster."""
+    if not _runs_kernel("linear", input, weight, None, bias):
+        out = F.linear(input, weight, bias)
+        return out.relu_() if relu else out
+    if input.ndim == 2:
+        return _product(input, weight.T, None, bias, relu)
+    out = _product(input.reshape(-1, input.shape[-1]), weight.T, None, bias, relu)
+    return out.view(*input.shape[:-1], -1)

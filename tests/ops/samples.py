@@ -209,6 +209,8 @@ _COVARIANCE = {
     "batch axes": lambda: observations(3, 2, 40, 22, correction=0),
     "chunks": lambda: observations(2, 300, 37),
     "segments": lambda: observations(1, 9000, 5),
+    "narrow": lambda: observations(3, 5000, 2),
+    "narrow, weighted": lambda: observations(2, 1600, 1, weighted=True),
     "many panels": lambda: observations(1, 140, 150),
     "weighted": lambda: observations(2, 4200, 18, weighted=True),
 }

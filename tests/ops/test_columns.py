@@ -19,6 +19,12 @@ SHAPES = [(1, 1), (3, 2), (64, 1), (2, 150), (513, 7), (1100, 67), (70_000, 3)]
 FRACTIONS = [0, 0.25, 0.5, 0.75, 1]
 
 
+def test_lazily_negated_table():
+    x = torch.randn(5000, 8, dtype=torch.complex64).conj().imag
+    with on_backend("numba"):
+        assert_identical(summarise(x), summarise(x.resolve_neg()))
+
+
 def layouts(x):
     return x, x.T.contiguous().T, x.repeat_interleave(2, 1)[:, ::2], x.T.repeat(1, 2).T[: len(x)]
 

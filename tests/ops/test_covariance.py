@@ -24,13 +24,23 @@ def test_any_shape_matches_numpy(n, d, weighted):
 
 
 @pytest.mark.parametrize("drift", [0, 1000])
-def test_large_mean_costs_no_accuracy(drift, backend):
-    x = torch.randn(100_000, 8) * torch.arange(1, 9) + 10_000
+@pytest.mark.parametrize("d", [2, 9])
+def test_large_mean_costs_no_accuracy(d, drift, backend):
+    x = torch.randn(100_000, d) * torch.arange(1, d + 1) + 10_000
     x[:, 0] += torch.linspace(0, drift, len(x))
     expected = x.double().T.cov()
     spreads = expected.diag().sqrt()
     scale = spreads.outer(spreads)
     assert_near((ops.covariance(x) / scale).float(), expected / scale)
+
+
+@pytest.mark.parametrize("n", [128, 511, 512, 513, 1024, 4097])
+def test_few_long_columns(n):
+    x = torch.randn(3, 4, n).mT
+    with on_backend("numba") as kernels:
+        result = ops.covariance(x)
+    assert_near(result, torch.stack([problem.double().T.cov() for problem in x]))
+    assert ("_scatter_segment" in kernels) == (n > 384)  # else a problem per lane
 
 
 def test_constant_column_is_exactly_zero(backend):
@@ -39,8 +49,9 @@ def test_constant_column_is_exactly_zero(backend):
     assert not ops.covariance(x)[1].any()
 
 
-def test_rows_of_weight_zero_are_ignored(backend):
-    x, keep = torch.randn(9000, 5), torch.rand(9000) < 0.5
+@pytest.mark.parametrize("d", [2, 9])
+def test_rows_of_weight_zero_are_ignored(d, backend):
+    x, keep = torch.randn(9000, d), torch.rand(9000) < 0.5
     keep[:3000] = False  # whole chunks and a whole segment
     x[~keep] = math.nan
     result = ops.covariance(x.requires_grad_(), weights=keep)

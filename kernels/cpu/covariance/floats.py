@@ -14,19 +14,15 @@ from torch import Tensor
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.covariance import triangle as tri
-from mlfast.kernels.cpu.covariance.small import Data, is_small, small_moments
+from mlfast.kernels.cpu.covariance.narrow import is_narrow, narrow_moments
+from mlfast.kernels.cpu.covariance.problems import Data, Moments
+from mlfast.kernels.cpu.covariance.small import is_small, small_moments
 from mlfast.kernels.cpu.covariance.triangle import CHUNK, Split, Triangle
 from mlfast.kernels.cpu.matmul import panel_width, panels
 from mlfast.kernels.cpu.memory import round_up, sum_partials, with_huge_pages
 from mlfast.kernels.cpu.simd import broadcast
 from mlfast.kernels.cpu.threads import Scratch, launch
 from mlfast.kernels.cpu.view import View, strided
-
-
-class _Moments(NamedTuple):
-    totals: View  # (segments, batch) sums of weights
-    means: View  # (segments, batch, d), relative to the origin
-    scatters: View  # (segments, batch, d, d), divided
 
 
 class _Work(NamedTuple):
@@ -92,7 +88,7 @@ def _centre_chunk(
 
 
 @jit
-def _scatter_part(task: int, data: Data, out: _Moments, split: Split, work: _Work) -> None:
+def _scatter_part(task: int, data: Data, out: Moments, split: Split, work: _Work) -> None:
     (segment, problem, part), (_, n, d) = tri.locate(task, split), data.x.shape
     copy(data.origin[problem : problem + 1], work.centres)
     start, total = segment * split.segment_rows, 0.0
@@ -118,15 +114,18 @@ def _scatter_part(task: int, data: Data, out: _Moments, split: Split, work: _Wor
         copy(work.centres[1:, :d], out.means[segment, problem:])
 
 
-def _segment_moments(data: Data) -> _Moments:
+def _segment_moments(data: Data) -> Moments:
     x = data.x
     (batch, n, d), dtype = x.shape, x.dtype
     split = tri.split_tasks(batch, n, d, dtype)
-    out = _Moments(
+    out = Moments(
         x.new_empty(split.segments, batch),
         x.new_empty(split.segments, batch, d),
         with_huge_pages(x.new_empty(split.segments, batch, d, d)),
     )
+    if is_narrow(data):
+        narrow_moments(data, split._replace(parts=1), out)
+        return out
     chunk, padded = min(n, CHUNK), round_up(d, panel_width(dtype))
     work = _Work(
         Scratch(dtype, (chunk, padded), skew=0),

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import copy, copy_stack, prefetch_share
+from mlfast.kernels.cpu.covariance.problems import Data
 from mlfast.kernels.cpu.memory import ceil_div, with_huge_pages
 from mlfast.kernels.cpu.simd import Vector, broadcast, lanes, sqrt, where
 from mlfast.kernels.cpu.target import lane_count
@@ -13,15 +14,6 @@ from mlfast.kernels.cpu.threads import Scratch, launch
 from mlfast.kernels.cpu.view import View, strided, vectors
 
 _REGISTERS = 4  # each sum is one chain of dependent additions: run four side by side
-
-
-class Data(NamedTuple):
-    """A batch of problems."""
-
-    x: View  # (batch, n, d)
-    weights: View  # (batch, n), or no rows for weights of 1
-    origin: View  # (batch, d): subtracted first, so that means are held as small offsets
-    divisors: View  # (batch,)
 
 
 class _Work(NamedTuple):

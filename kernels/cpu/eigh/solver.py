@@ -10,6 +10,7 @@ from mlfast.kernels.cpu.eigh.qr import diagonalize
 from mlfast.kernels.cpu.eigh.tridiagonal import tridiagonalize
 from mlfast.kernels.cpu.functions import magnitude
 from mlfast.kernels.cpu.memory import ceil_div, with_huge_pages
+from mlfast.kernels.cpu.replay import replayed
 from mlfast.kernels.cpu.simd import (
     Vector,
     as_floats,
@@ -143,15 +144,10 @@ def _solve_group(
                 bases[first + lane, position, j] = square[i, j, lane]
 
 
-def eigh(matrices: Tensor, wants_vectors: bool = True) -> tuple[Tensor, Tensor]:
-    """Solve the lower triangles of (batch, n, n). Returns ascending values and vectors in rows.
-
-    A matrix that is not finite, or that does not converge, gets NaN.
-    """
+@replayed
+def _solve(matrices: Tensor, values: Tensor, bases: Tensor) -> None:
     (batch, n, _), dtype = matrices.shape, matrices.dtype
     width = _REGISTERS * lane_count(dtype)
-    values = with_huge_pages(matrices.new_empty(batch, n))
-    bases = with_huge_pages(matrices.new_empty(batch, n, n if wants_vectors else 0))
     launch(
         _solve_group,
         matrices,
@@ -162,4 +158,15 @@ def eigh(matrices: Tensor, wants_vectors: bool = True) -> tuple[Tensor, Tensor]:
         tasks=ceil_div(batch, width),
         cost=width * n * n * (10 * n + 50),
     )
+
+
+def eigh(matrices: Tensor, wants_vectors: bool = True) -> tuple[Tensor, Tensor]:
+    """Solve the lower triangles of (batch, n, n). Returns ascending values and vectors in rows.
+
+    A matrix that is not finite, or that does not converge, gets NaN.
+    """
+    batch, n, _ = matrices.shape
+    values = with_huge_pages(matrices.new_empty(batch, n))
+    bases = with_huge_pages(matrices.new_empty(batch, n, n if wants_vectors else 0))
+    _solve(matrices, values, bases)
     return values, bases

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mlfast import ops
+from mlfast.ops.product import linear
 from mlfast.ops.rbm.gibbs import draw_seed, sample
 from mlfast.ops.rbm.units import Units, softplus
 
@@ -97,7 +98,7 @@ def annealed_log_partition(
     # The schedule slows towards 1, where the model's modes separate.
     betas = (1 - torch.linspace(1, 0, temperatures + 1, dtype=torch.float64) ** 2).tolist()
     for before, beta in itertools.pairwise(betas):
-        fields = torch.addmm(hidden_bias, visible, weight)
+        fields = linear(visible, weight.T, hidden_bias)
         log_weights += log_unnormalized(beta) - log_unnormalized(before)
         tempered = beta * weight, base_bias.lerp(visible_bias, beta), beta * hidden_bias
         visible, _ = ops.gibbs(

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlfast import ops
@@ -17,6 +16,7 @@ from mlfast.models.rbm.likelihood import LogPartition
 from mlfast.models.rbm.training import ContrastiveDivergence, learning_rates, with_weights
 from mlfast.ops.checks import check_count
 from mlfast.ops.precision import working_dtype
+from mlfast.ops.product import linear
 from mlfast.ops.rbm.ascent import Ascent
 from mlfast.ops.rbm.gibbs import draw_seed, sample
 from mlfast.ops.rbm.units import BERNOULLI, Units, check_units
@@ -267,10 +267,10 @@ class RBM(nn.Module):
         return likelihood.Parameters(weight, visible_bias, hidden_bias, self._units)
 
     def _hidden_fields(self, visible: Tensor) -> Tensor:
-        return F.linear(visible, self.weight.T, self.hidden_bias)
+        return linear(visible, self.weight.T, self.hidden_bias)
 
     def _visible_fields(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.weight, self.visible_bias)
+        return linear(hidden, self.weight, self.visible_bias)
 
     def _visible(self, values: Any) -> Tensor:
         return self._states("visible", values, self.n_visible, self._units)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mlfast.kernels.philox import WORD
 from mlfast.ops.backends import runs_kernel
+from mlfast.ops.product import linear, product
 from mlfast.ops.rbm.gibbs import gibbs
 from mlfast.ops.rbm.units import Units
 from mlfast.ops.registry import kernel_op
@@ -137,8 +138,8 @@ class Ascent:
                 chains.copy_(self.run_chains(chains, steps)[0])
         weight, _, hidden_bias = self.parameters
         visible, rates = torch.cat((data, chains)), torch.cat((weights / len(data), -chain_rates))
-        hidden = torch.addmm(hidden_bias, visible, weight).sigmoid_()
-        slopes = [visible.T @ (hidden * rates[:, None]), rates @ visible, rates @ hidden]
+        hidden = linear(visible, weight.T, hidden_bias).sigmoid_()
+        slopes = [product(visible.T, hidden * rates[:, None]), rates @ visible, rates @ hidden]
         means = [data.mean(0), hidden[: len(data)].mean(0)] if self.centered else []
         combine(slopes + means)
         if self.centered:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mlfast.kernels.sizes import round_up
 from mlfast.ops.backends import runs_kernel
 from mlfast.ops.checks import is_readable
 from mlfast.ops.precision import as_dtype, full_precision
+from mlfast.ops.product import linear, product
 from mlfast.ops.rbm.arguments import check_arguments
 from mlfast.ops.rbm.units import Units, check_kind, softplus
 from mlfast.ops.registry import kernel_op, needs_gradient, public_op
@@ -48,8 +48,8 @@ def _backward(
     for_visible, for_weight, for_bias, _ = ctx.needs_input_grad
     with full_precision(weight):
         return (
-            d_fields @ weight.T if for_visible else None,
-            visible.T @ d_fields if for_weight else None,
+            product(d_fields, weight.T) if for_visible else None,
+            product(visible.T, d_fields) if for_weight else None,
             d_fields.sum(0) if for_bias else None,
             None,
         )
@@ -113,6 +113,6 @@ def free_energy(
         if runs_kernel("free_energy", rows, w, b, c, wins=_kernel_wins(rows, w)):
             hidden_part, _ = _sum_softplus(rows, w, c, needs_gradient(rows, w, c))
         else:
-            hidden_part = softplus(torch.addmm(c, rows, w)).sum(1)
+            hidden_part = softplus(linear(rows, w.T, c)).sum(1)
         energy = Units(check_kind(units)).bias_energy(rows, b) - hidden_part
     return as_dtype(energy if visible.ndim == 2 else energy.view(visible.shape[:-1]), weight.dtype)
