@@ -113,7 +113,9 @@ def of_wide_table(table: Table, k: int, standardize: bool) -> Solution:
         return _by_gram_matrix(table, table.dense(), k, standardize)
     if work > _TINY_SVD and k < table.n:
         solution = _by_gram_matrix(table, table.dense().double(), k, standardize)
-        if solution.variances[-1] > _GRAM_RANGE * solution.variances[0]:
+        variances = solution.variances
+        rest = solution.total_variance - variances.sum()  # which gives `noise_variance_`
+        if variances[-1].minimum(rest) > _GRAM_RANGE * variances[0]:
             return solution
     return by_svd(table, standardize)
 

@@ -15,6 +15,7 @@ from mlfast.nn.cloning import Mixin, Model, clone, keeps_its_class, mix_in
 from mlfast.nn.layers import conv_arguments
 from mlfast.nn.patterns import has_global_hooks, is_stock, pooling_of
 from mlfast.ops.backends import on_gpu
+from mlfast.ops.checks import is_dense
 
 _CONV_AXES = {nn.Conv1d: 1, nn.Conv2d: 2}
 
@@ -41,7 +42,8 @@ def fusible_run(layers: Sequence[nn.Module]) -> tuple[int, dict[str, Any]]:
 
 def _with_relu(layer: Any, input: Tensor, pooling: dict[str, Any]) -> Tensor:
     if isinstance(layer, nn.Linear):
-        if on_gpu(input):  # which has no kernel for it, so that `use_backend` would object
+        # The op refuses sparse tensors, and `use_backend` on a GPU, where it has no kernel.
+        if on_gpu(input) or not (is_dense(input) and is_dense(layer.weight)):
             return layer(input).relu_()
         return ops.linear_relu(input, layer.weight, layer.bias)
     op = ops.conv1d_relu if isinstance(layer, nn.Conv1d) else ops.conv2d_relu

@@ -80,6 +80,15 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def has_open_sizes(tensor: Tensor) -> bool:
+    """Whether a graph is being made for any size, which a choice by size would narrow."""
+    if not torch.compiler.is_compiling() or _request.backend:
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not all(has_static_value(size) for size in tensor.shape)
+
+
 def is_transformed() -> bool:
     """Whether something is at work that needs standard operators.
 

@@ -9,6 +9,11 @@ from torch import Tensor
 _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is described by a shape and strides."""
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def check_tensors(*, optional: tuple[str, ...] = (), **tensors: Tensor | None) -> None:
     """Require dense tensors on one device. Those named in `optional` may be None."""
     first_name, first = next(iter(tensors.items()))
@@ -17,7 +22,7 @@ def check_tensors(*, optional: tuple[str, ...] = (), **tensors: Tensor | None) -
             continue
         if not isinstance(tensor, Tensor) or not isinstance(first, Tensor):
             raise TypeError(f"{name} must be a Tensor, got {type(tensor).__name__}")
-        if tensor.layout != torch.strided or tensor.is_nested:
+        if not is_dense(tensor):
             raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
         if tensor.device != first.device:
             raise ValueError(

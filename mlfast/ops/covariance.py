@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mlfast.ops.backends import on_gpu, runs_kernel
+from mlfast.ops.backends import is_exporting, on_gpu, runs_kernel
 from mlfast.ops.checks import check_count, check_fits, check_real, check_tensors, check_values
 from mlfast.ops.precision import as_dtype, full_precision, result_dtype, working_dtype
 from mlfast.ops.registry import kernel_op, needs_gradient, public_op
@@ -146,7 +146,7 @@ def _kernel_wins(x: Tensor) -> bool:
     if on_gpu(x):  # one pass over the data, against the reference's four
         return True
     n, d = x.shape[-2:]
-    return x.numel() * (d + 64) >= 1 << 23 and 8 * n >= d
+    return not is_exporting() and x.numel() * (d + 64) >= 1 << 23 and 8 * n >= d
 
 
 def moments(data: Observations) -> tuple[Tensor, Tensor]:

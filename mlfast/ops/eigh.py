@@ -12,7 +12,7 @@ from torch import Tensor
 from mlfast.kernels.eigh_sign import TIE_IN_EPS
 from mlfast.kernels.gpu import eigh as gpu_kernels
 from mlfast.ops import cusolver
-from mlfast.ops.backends import is_transformed, on_gpu, runs_kernel
+from mlfast.ops.backends import is_exporting, is_transformed, on_gpu, runs_kernel
 from mlfast.ops.checks import check_fits, check_floating, check_tensors, is_readable
 from mlfast.ops.precision import as_dtype, full_precision, is_autocast, working_dtype
 from mlfast.ops.registry import Function, kernel_op, needs_gradient, public_op
@@ -227,7 +227,7 @@ def _runs_kernel(op: str, a: Tensor, fewest_entries: int = 0) -> bool:
         obstacle = "the matrices are too large" if n > gpu_kernels.LARGEST_MATRIX else None
         return runs_kernel(op, a, obstacle=obstacle, gpu="cuda")
     # A group of lanes costs the same however few of them are filled.
-    fills_lanes = n <= 256 and a.numel() >= n * n * (n // 12)
+    fills_lanes = not is_exporting() and n <= 256 and a.numel() >= n * n * (n // 12)
     return runs_kernel(op, a, wins=fills_lanes and a.numel() >= fewest_entries, gpu="cuda")
 
 

@@ -1,6 +1,5 @@
 """`linear_relu`."""
 
-
 from torch import Tensor
 
 from mlfast.ops.backends import on_gpu, runs_kernel

@@ -1,9 +1,9 @@
 """Ways around `Optimizer.step`, whose Python takes longer than a small model's update."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn import Parameter
 from torch.optim import Adam
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
@@ -25,37 +25,36 @@ def _is_plain_fused_adam(optimizer: Any) -> bool:
         type(optimizer) is Adam
         and not other_groups
         and bool(group["fused"])
-        and not any(map(group.get, ("amsgrad", "maximize", "decoupled_weight_decay")))
-        and all(type(p) is torch.nn.Parameter and p.is_cpu for p in group["params"])
-        and len({parameter.dtype for parameter in group["params"]}) == 1
+        and not (group["amsgrad"] or group["maximize"] or group["decoupled_weight_decay"])
+        and not is_watched(optimizer)
     )
 
 
-def quickest_step(optimizer: Any) -> Callable[[], Any]:
-    """Return what does `optimizer.step()`, until its parameters, state or hooks are replaced."""
-    if not _is_plain_fused_adam(optimizer) or is_watched(optimizer):
-        return optimizer.step
+def take_step(optimizer: Any) -> None:
+    """`optimizer.step()`. A usual step of fused Adam on the CPU goes straight to torch's kernel."""
     group = optimizer.param_groups[0]
-    parameters = [parameter for parameter in group["params"] if parameter.requires_grad]
-    state: list[list[torch.Tensor]] = []
-
-    def step() -> None:
-        gradients = [p.grad for p in group["params"] if p.grad is not None]
-        is_usual = len(gradients) == len(parameters) and all(
-            p.grad is not None and not p.grad.is_sparse for p in parameters
-        )
-        if not (is_usual and state):  # torch makes the state, and deals with all that is unusual
-            optimizer.step()
-            for name in ("exp_avg", "exp_avg_sq", "step") if is_usual else ():
-                state.append([optimizer.state[parameter][name] for parameter in parameters])
-            return
-        (means, squares, counters), (beta1, beta2) = state, group["betas"]
-        with torch.no_grad():
-            torch._foreach_add_(counters, 1)
-            torch._fused_adam_(
-                parameters, gradients, means, squares, [], counters,
-                lr=group["lr"], beta1=float(beta1), beta2=float(beta2), eps=group["eps"],
-                weight_decay=group["weight_decay"], amsgrad=False, maximize=False,
-            )  # fmt: skip
-
-    return step
+    candidates = group["params"] if _is_plain_fused_adam(optimizer) else ()
+    parameters = [parameter for parameter in candidates if parameter.grad is not None]
+    states = [optimizer.state.get(parameter) for parameter in parameters]
+    is_usual = all(states) and all(
+        type(p) is Parameter
+        and p.is_cpu
+        and p.dtype == parameters[0].dtype
+        and not p.grad.is_sparse  # type: ignore[union-attr]
+        for p in parameters
+    )
+    if not (parameters and is_usual):
+        optimizer.step()
+        return
+    means, squares, counters = (
+        [s[name] for s in states] for name in ("exp_avg", "exp_avg_sq", "step")
+    )
+    (beta1, beta2), gradients = group["betas"], [parameter.grad for parameter in parameters]
+    optimizer._opt_called = True  # or a scheduler warns
+    with torch.no_grad():
+        torch._foreach_add_(counters, 1)
+        torch._fused_adam_(
+            parameters, gradients, means, squares, [], counters,
+            lr=group["lr"], beta1=float(beta1), beta2=float(beta2), eps=group["eps"],
+            weight_decay=group["weight_decay"], amsgrad=False, maximize=False,
+        )  # fmt: skip

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlfast.ops.backends import on_gpu, runs_kernel
+from mlfast.ops.backends import has_open_sizes, on_gpu, runs_kernel
 from mlfast.ops.precision import autocast_obstacle, full_precision
 from mlfast.ops.registry import kernel_op
 
@@ -65,7 +65,7 @@ def _runs_kernel(
     op: str, left: Tensor, right: Tensor, origin: Tensor | None, bias: Tensor | None
 ) -> bool:
     """`runs_kernel` for `_product`. `left` may have batch axes, and `right` either order."""
-    if on_gpu(left) or left.numel() == 0:
+    if on_gpu(left) or has_open_sizes(left) or left.numel() == 0:
         return False
     depth = left.shape[-1]
     wins = _kernel_wins(left.numel() // depth, depth, right.numel() // depth, origin is not None)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
-from mlfast.ops.optimizers import quickest_step
+from mlfast.ops.optimizers import take_step
 
 _STEP_BY_BATCH = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 _NO_EFFECT = ("fused", "foreach", "capturable", "last_epoch")  # on what a run computes
@@ -80,11 +80,6 @@ class Optimization:
         )
         self.scaler = None if scaled_on is None else torch.GradScaler(scaled_on.type)
         self.reevaluates = isinstance(self.optimizer, torch.optim.LBFGS)
-        self._step: Callable[[], Any] = self.optimizer.step
-
-    def start_epoch(self) -> None:
-        """Notice what a callback or a checkpoint has done to the optimiser."""
-        self._step = quickest_step(self.optimizer)
 
     def backward(self, loss: Tensor) -> None:
         """Compute the gradients of `loss`, scaled to fit float16 if need be."""
@@ -97,7 +92,7 @@ class Optimization:
         else:
             gradients()
             if self.scaler is None:
-                self._step()
+                take_step(self.optimizer)
             else:
                 self.scaler.step(self.optimizer)
                 self.scaler.update()

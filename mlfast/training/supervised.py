@@ -97,7 +97,6 @@ class Supervised(Learner):
 
     def _by_autograd(self, data: Data, epoch: int, tally: Tally) -> Iterator[int]:
         results, passes = Results(self.goal, tally), self._prepare_passes()
-        self.optimization.start_epoch()
         for (x, y), share in data.batches(self.processes, epoch):
             if self.processes.count > 1:
                 self._weight = self._share_of_loss(y, share) * self.processes.count

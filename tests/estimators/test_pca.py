@@ -327,3 +327,12 @@ def test_save_and_load_in_the_middle_of_a_stream(tmp_path):
     np.testing.assert_allclose(
         streamed.partial_fit(x[25:]).transform(x), whole.transform(x), atol=1e-4
     )
+
+
+@pytest.mark.parametrize("noise", [1, 1e-3, 1e-8])
+def test_noise_variance_of_a_small_wide_table(noise):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(40, 3)) @ random.normal(size=(3, 300))
+    x += noise * random.normal(size=x.shape)
+    expected = PCA(3, svd_solver="full").fit(x).noise_variance_
+    assert PCA(3).fit(x).noise_variance_ == pytest.approx(expected, rel=1e-9, abs=0)

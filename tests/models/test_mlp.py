@@ -173,5 +173,10 @@ def test_inputs_are_flattened_in_their_own_order():
         quiet(model).fit((images[..., 0], y))
 
 
+def test_sparse_input():
+    model, x = MLP(6, 5, 3), torch.randn(4, 6).relu()
+    assert_near(model(x.to_sparse()), model(x))
+
+
 def test_weights_as_images():
     assert len(LogisticRegression(12, 5).plot_weights((3, 4)).axes) == 5

@@ -238,6 +238,22 @@ def test_export_gives_standard_operators(op):
     assert_near(program.module()(tensors), run(op, tensors, options), op.slack)
 
 
+@each(OPS)
+def test_export_leaves_the_batch_size_open(op):
+    tensors, options = make(op, dtype=torch.float32)
+
+    class Model(torch.nn.Module):
+        def forward(self, tensors):
+            return op(tensors, options)
+
+    batch, batched = torch.export.Dim("batch"), batched_names(tensors)
+    shapes = {key: {0: batch} if key in batched else None for key in tensors}
+    exported = torch.export.export(Model(), (tensors,), dynamic_shapes=(shapes,)).module()
+    tensors |= {key: torch.cat([tensors[key]] * 7) for key in batched}
+    torch.manual_seed(1)
+    assert_near(exported(tensors), run(op, tensors, options), op.slack)
+
+
 @each(DIFFERENTIABLE)
 def test_function_transforms(op):
     tensors, options = make(op)

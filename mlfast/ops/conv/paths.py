@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlfast.ops.backends import is_transformed, on_gpu, runs_kernel
+from mlfast.ops.backends import is_exporting, is_transformed, on_gpu, runs_kernel
 from mlfast.ops.conv.arguments import Options
 from mlfast.ops.conv.cost import kernel_wins, suits_winograd
 from mlfast.ops.conv.cudnn import Tensors, triton_wins
@@ -127,9 +127,11 @@ def convolve(
     if options.extra_padding != (0, 0):
         input = F.pad(input, (0, options.extra_padding[1], 0, options.extra_padding[0]))
     tensors = input, weight, bias, residual
-    if on_gpu(input):
+    if on_gpu(input) and not is_exporting():  # a choice by size would fix the exported sizes
         return _convolve_on_gpu(op, tensors, options)
-    wins = kernel_wins(input, weight, options, is_training=needs_gradient(*tensors))
+    wins = not is_exporting() and kernel_wins(
+        input, weight, options, is_training=needs_gradient(*tensors)
+    )
     if not wins and options.extra_padding == (0, 0):
         remember(key, options)
     uses_kernels = runs_kernel(op, *tensors, wins=wins, obstacle=obstacle(input, options))

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from mlfast.kernels.sizes import round_up
-from mlfast.ops.backends import runs_kernel
+from mlfast.ops.backends import is_exporting, runs_kernel
 from mlfast.ops.checks import is_readable
 from mlfast.ops.precision import as_dtype, full_precision
 from mlfast.ops.product import linear, product
@@ -68,7 +68,7 @@ _sum_softplus = kernel_op(
 def _kernel_wins(visible: Tensor, weight: Tensor) -> bool:
     """It works on 64 hidden units at a time, and gains by skipping zeros."""
     (rows, _), hidden = visible.shape, weight.shape[1]
-    if not visible.is_cpu or rows < 256 or rows * weight.numel() < 1 << 22:
+    if not visible.is_cpu or is_exporting() or rows < 256 or rows * weight.numel() < 1 << 22:
         return False
     sample = visible[:: rows // 16].detach()
     density = (
