@@ -58,7 +58,7 @@ def _few_pairs_win(matrices: Tensor, k: int) -> bool:
     n = matrices.shape[-1]
     # One matrix takes one thread here, and once out of cache is limited by memory.
     is_affordable = n <= 1024 or (n <= 3072 and torch.get_num_threads() <= 4)
-    return n >= 128 and 8 * k <= n and is_affordable
+    return n >= 80 and 8 * k <= n and is_affordable
 
 
 def leading_pairs(matrices: Tensor, k: int) -> tuple[Tensor, Tensor]:

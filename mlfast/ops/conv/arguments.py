@@ -83,7 +83,7 @@ def _check_tensors(input: Tensor, weight: Tensor, bias: Tensor | None, groups: i
         raise ValueError(f"groups must divide weight's {weight.shape[0]} filters, got {groups}")
     if input.shape[-3] != weight.shape[1] * groups:
         raise ValueError(
-            f"input must have {weight.shape[1] * groups} channels for weight {tuple(weight.shape)} "
+            f"input must have {weight.shape[1] * groups} channels for weight's {weight.shape[1]} "
             f"and groups={groups}, got {input.shape[-3]}"
         )
     check_shape("bias", bias, weight.shape[:1])

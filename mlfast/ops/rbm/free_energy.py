@@ -105,6 +105,7 @@ def free_energy(
 
     Examples
     --------
+    >>> import torch
     >>> free_energy(torch.ones(3), torch.zeros(3, 2), torch.zeros(3), torch.zeros(2))
     tensor(-1.3863)
     """
