@@ -10,7 +10,7 @@ import tempfile
 
 _PROGRAM = """
 import time, torch
-x, w, v = torch.rand(8, 32, 32, 32), torch.rand(32, 32, 3, 3), torch.rand(512, 256)
+x, w, v = torch.rand(8, 64, 32, 32), torch.rand(64, 64, 3, 3), torch.rand(512, 256)
 start = time.perf_counter()
 from mlfast import ops
 imported = time.perf_counter()

@@ -57,9 +57,9 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 def predicted_labels(logits: Tensor) -> Tensor:
     """The most likely class."""
-    return (
-        (logits > 0).long().reshape(label_shape(logits)) if _is_binary(logits) else logits.argmax(1)
-    )
+    if _is_binary(logits):
+        return (logits > 0).long().reshape(label_shape(logits))
+    return logits.max(1).indices  # `argmax` takes up to four times as long
 
 
 def probabilities(logits: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ def _winograd(layer: _Layer, options: Options) -> float:
     products = 0.06 * _WINOGRAD_SPAN**2 * channels * filters / layer.lanes
     transforms = 140 + 7.3 * (round_up(channels, layer.lanes) + filters) / layer.lanes
     tiles = layer.images * ceil_div(rows, side) * ceil_div(columns, side)
-    weight = 12 * channels * filters if layer.packs_weight else 0
+    weight = 9 * channels * filters if layer.packs_weight else 0
     return layer.passes * (tiles * (products + transforms) + weight)
 
 

@@ -32,6 +32,9 @@ def pool(activation: Tensor, options: Options) -> Tensor:
     """Apply the options' pooling, in plain torch."""
     if options.pool is None:
         return activation
+    is_signal = options.pool_size[0] == 1 and options.size[0] == 1 and activation.is_contiguous()
+    if options.pool == "max" and is_signal:  # for which torch has a much faster kernel
+        return F.max_pool1d(activation.squeeze(-2), options.pool_size[1]).unsqueeze(-2)
     return (F.max_pool2d if options.pool == "max" else F.avg_pool2d)(activation, options.pool_size)
 
 
