@@ -115,15 +115,16 @@ def _sample_bits(
     sends_all = _sums_afresh(half_step + 1)
     for group in range(len(fields)):
         update_fields(senders, is_binary, layer, group, block.size, half_step)
-        draws = min(_DRAWS, ceil_div(layer.out.shape[1] - group * GROUP, DRAW))
+        present = min(GROUP, layer.out.shape[1] - group * GROUP)
         for chain in range(block.size):
             active, beta = 0, _beta(chains, block.first + chain)
-            for draw in range(draws):
+            for draw in range(ceil_div(present, DRAW)):
                 noise = draw_noise(seed, block.first + chain, half_step, _DRAWS * group + draw)
                 for half in unrolled(2):  # a whole draw would not fit in AVX2's registers
-                    field = beta * fields[group, chain, 2 * draw + half]
-                    is_on = units.is_on(field, halves(noise)[half])
-                    active |= to_bits(is_on) << (DRAW * draw + _HALF_DRAW * half)
+                    unit = DRAW * draw + _HALF_DRAW * half
+                    if unit < present:
+                        field = beta * fields[group, chain, 2 * draw + half]
+                        active |= to_bits(units.is_on(field, halves(noise)[half])) << unit
             state.unsent[chain, group] = (
                 active if sends_all else active ^ state.active[chain, group]
             )

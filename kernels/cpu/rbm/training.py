@@ -35,7 +35,7 @@ from mlfast.kernels.cpu.rbm.gibbs import (
     update_fields,
 )
 from mlfast.kernels.cpu.rbm.update import Model, Rows, update_group
-from mlfast.kernels.cpu.simd import where
+from mlfast.kernels.cpu.simd import lanes, where
 from mlfast.kernels.cpu.team import Team, claim, join, launch_team, share_of, task_of, team_size
 from mlfast.kernels.cpu.view import View, vectors
 
@@ -64,11 +64,14 @@ def _sum_fields(sampler: _Sampler, size: int, is_binary: bool, half_step: int) -
 
 
 @subroutine
-def _store_means(fields: View, rows: Rows, first: int, size: int) -> None:
+def _store_means(hidden: Layer, rows: Rows, first: int, size: int) -> None:
+    """Those of the units that only fill up a group stay 0."""
+    fields = hidden.fields
     for group in range(len(fields)):
+        used = ceil_div(min(GROUP, hidden.out.shape[1] - group * GROUP), lanes(fields))
         for row in range(size):
             field, mean = vectors(fields)[group, row], vectors(rows.means)[group, first + row]
-            for index in range(len(field)):
+            for index in range(used):
                 chance = where(field[index] < _NEVER_ON, 0, sigmoid(field[index]))
                 mean[index] = rows.rates[first + row] * chance
 
@@ -98,7 +101,7 @@ def _sample_block(
     _load_data(batch, first, end, rows, count, sampler)
     if sampler.persistent:
         _sum_fields(sampler, end - first, False, 0)
-        _store_means(hidden.fields, rows, count + first, end - first)
+        _store_means(hidden, rows, count + first, end - first)
         first, end = share_of(count, block, blocks)
         load_state(visible.out[first:end], visible.state, True)
         total = 0.0
@@ -116,9 +119,9 @@ def _sample_block(
             kind, visible, hidden, sampler.chains, Block(first, end - first, 0), step, is_last
         )
         if step == 0 and not sampler.persistent:  # the fields are still the data's
-            _store_means(hidden.fields, rows, count + first, end - first)
+            _store_means(hidden, rows, count + first, end - first)
     _sum_fields(sampler, end - first, sampler.keeps_bits != 0, 2 * sampler.steps)
-    _store_means(hidden.fields, rows, first, end - first)
+    _store_means(hidden, rows, first, end - first)
 
 
 @jit
@@ -179,7 +182,7 @@ def train(
     room = Rows(
         weight.new_zeros(count, len(to_visible.bias)),
         weight.new_zeros(count),
-        weight.new_empty(groups, count, GROUP),
+        weight.new_zeros(groups, count, GROUP),
     )
     states, nothing = room.visible[:, : len(weight)], weight.new_empty(0, 0)
     if chains is not None:
