@@ -21,8 +21,7 @@ from mlfast.tables import Table
 _KERNELS = ("linear", "rbf", "poly")
 _BLOCK_ROWS = 2048  # transformed at a time
 _LARGEST_DIRECT = 2048  # with more rows, a direct solution is the last resort
-_OVERSAMPLES = 2
-_TOLERANCE = {torch.float32: 1e-8, torch.float64: 1e-12}  # by the data's dtype
+_OVERSAMPLES, _TOLERANCE = 2, 1e-12
 
 
 def _affordable_products(n: int, width: int) -> int:
@@ -32,13 +31,13 @@ def _affordable_products(n: int, width: int) -> int:
     return n // (2 * width) if n >= 80 * max(width, 5) else 0  # as long as solving directly takes
 
 
-def _leading_pairs(matrix: Tensor, k: int, tolerance: float) -> tuple[Tensor, Tensor]:
+def _leading_pairs(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
     n, width = len(matrix), k + _OVERSAMPLES
     if products := _affordable_products(n, width):
         start = torch.randn(width, n, generator=torch.Generator()).to(matrix)
         with contextlib.suppress(krylov.StalledError):
             return krylov.leading_pairs(
-                lambda rows: product(rows, matrix), start, k, tolerance, products
+                lambda rows: product(rows, matrix), start, k, _TOLERANCE, products
             )
     return leading_pairs(matrix, k)
 
@@ -129,7 +128,7 @@ class KernelPCA(Transformer):
         table.require_finite(means)
 
         k = min(self.n_components or table.n, table.n)
-        values, rows = _leading_pairs(_centre(matrix, means), k, _TOLERANCE[table.dtype])
+        values, rows = _leading_pairs(_centre(matrix, means), k)
         noise = math.sqrt(table.n) * torch.finfo(values.dtype).eps * 4 * size.maximum(values[0])
         values = torch.where(values > noise, values, 0)
         k = k if self.n_components else int((values > 0).sum())
