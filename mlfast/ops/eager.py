@@ -13,16 +13,15 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 
 
-def _key_sets(*names: str) -> frozenset[int]:
-    """The sets of the first two keys, with and without the rest, as integers."""
-    keys = [DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in names]
-    return frozenset(functools.reduce(operator.or_, part) for part in (keys[:2], keys))
+def _bits(*keys: DispatchKey) -> int:
+    return functools.reduce(operator.or_, (DispatchKeySet(key).raw_repr() for key in keys))
 
 
 # Inference mode drops the keys of autograd. A mode, a transform, a subclass, another device or a
 # lazy negation adds one.
-_PLAIN_TENSORS = _key_sets("CPU", "AutocastCPU", "ADInplaceOrView", "AutogradCPU")
-_PLAIN_THREADS = _key_sets("BackendSelect", "BackendSelect", "ADInplaceOrView")
+_TENSOR, _THREAD = _bits(DispatchKey.CPU, DispatchKey.AutocastCPU), _bits(DispatchKey.BackendSelect)
+_PLAIN_TENSORS = {_TENSOR, _TENSOR | _bits(DispatchKey.ADInplaceOrView, DispatchKey.AutogradCPU)}
+_PLAIN_THREADS = {_THREAD, _THREAD | _bits(DispatchKey.ADInplaceOrView)}
 
 
 def _is_unobserved(tensors: list[Tensor]) -> bool:

@@ -182,9 +182,8 @@ def _solve_cpu(a: Tensor, wants_vectors: bool) -> tuple[Tensor, Tensor]:
     from mlfast.kernels.cpu.eigh.solver import eigh
 
     values, rows = eigh(a, wants_vectors)
-    if math.isnan(
-        values.sum().item()
-    ):  # a finite matrix that did not converge gets a second chance
+    # A finite matrix that did not converge gets a second chance.
+    if math.isnan(values.sum().item()):
         unsolved = values[:, 0].isnan()
         retried_values, vectors = (
             part.to(a.dtype) for part in _solve_with_torch(a[unsolved].double())
