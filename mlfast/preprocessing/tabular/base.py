@@ -4,17 +4,17 @@ import copy
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from mlfast.preprocessing.tabular.columns import Columns
+from mlfast.sklearn_internals import Estimator
 
 
-class TableTransformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+class TableTransformer(OneToOneFeatureMixin, TransformerMixin, Estimator):
     """Subclasses write `_learn` and `_apply`. An error leaves a transformer as it was."""
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {}
     _kept_dtypes: ClassVar[list[str]] = ["float64", "float32"]
 
     def _learn(self, columns: Columns) -> None:
@@ -37,7 +37,7 @@ class TableTransformer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         return self._fit(columns)._transform(columns)
 
     def _fit(self, columns: Columns) -> Self:
-        self._validate_params()
+        self._check_parameters()
         fitted = copy.copy(self)
         fitted.__dict__ = {key: value for key, value in vars(self).items() if key[-1] != "_"}
         fitted.n_features_in_ = columns.width

@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from sklearn.utils._param_validation import Interval, StrOptions
 from torch import Tensor
 
 from mlfast.preprocessing.folding import fold
 from mlfast.preprocessing.tabular.base import TableTransformer
 from mlfast.preprocessing.tabular.columns import Columns, infinite_value
 from mlfast.preprocessing.tabular.values import distinct, pandas
+from mlfast.sklearn_internals import Interval, StrOptions
 
 _MOST_UNASKED = 1000  # one-hot columns: an identifier would make the output quadratic in the rows
 _DECIMAL = re.compile(r"-?\d+(\.\d+)?")
@@ -72,7 +72,7 @@ class CategoricalEncoder(TableTransformer):
            [0., 0.]], dtype=float32)
     """
 
-    _parameter_constraints: ClassVar = {
+    _constraints: ClassVar = {
         "encoding": [StrOptions({"onehot", "ordinal"})],
         "max_categories": [Interval(numbers.Integral, 1, None, closed="left"), None],
         "ignore_case": ["boolean"],

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from sklearn.utils._param_validation import Interval, StrOptions
 from torch import Tensor
 
 from mlfast.ops.columns.mapping import repair
@@ -14,6 +13,7 @@ from mlfast.ops.columns.summary import are_close
 from mlfast.preprocessing.tabular.base import NumberTransformer
 from mlfast.preprocessing.tabular.columns import Columns
 from mlfast.preprocessing.tabular.rows import keep_rows
+from mlfast.sklearn_internals import Interval, StrOptions
 
 
 class IQRFilter(NumberTransformer):
@@ -46,7 +46,7 @@ class IQRFilter(NumberTransformer):
     ([[1], [2], [3], [4]], ['a', 'b', 'c', 'd'])
     """
 
-    _parameter_constraints: ClassVar = {
+    _constraints: ClassVar = {
         "factor": [Interval(numbers.Real, 0, None, closed="left")],
         "zero_iqr": [StrOptions({"keep", "flag"})],
     }

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-from sklearn.utils._param_validation import Interval, StrOptions
 from torch import Tensor
 
 from mlfast.ops.columns.mapping import repair
@@ -14,6 +13,7 @@ from mlfast.preprocessing.tabular.base import NumberTransformer
 from mlfast.preprocessing.tabular.columns import Columns
 from mlfast.preprocessing.tabular.rows import keep_rows
 from mlfast.preprocessing.tabular.values import pandas
+from mlfast.sklearn_internals import Interval, StrOptions
 
 
 def missing_report(X: Any) -> Any:
@@ -87,7 +87,7 @@ class Imputer(NumberTransformer):
            [0., 0., 0., 0.]])
     """
 
-    _parameter_constraints: ClassVar = {
+    _constraints: ClassVar = {
         "strategy": [StrOptions({"mean", "median", "most_frequent", "constant"})],
         "fill_value": [Interval(numbers.Real, None, None, closed="neither")],
     }

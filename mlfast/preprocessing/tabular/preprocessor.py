@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from sklearn.utils._param_validation import StrOptions
 from torch import Tensor
 
 from mlfast.preprocessing.tabular.base import NumberTransformer, TableTransformer
@@ -16,6 +15,7 @@ from mlfast.preprocessing.tabular.filters import ConstantFilter, IQRFilter
 from mlfast.preprocessing.tabular.missing import Imputer
 from mlfast.preprocessing.tabular.scalers import MinMaxScaler, StandardScaler
 from mlfast.preprocessing.tabular.values import holds_categories
+from mlfast.sklearn_internals import StrOptions
 
 _SCALERS = {"standard": StandardScaler, "minmax": MinMaxScaler}
 
@@ -68,12 +68,12 @@ class TablePreprocessor(TableTransformer):
            [ 0.,  0.,  0.]], dtype=float32)
     """
 
-    _parameter_constraints: ClassVar = {
-        **CategoricalEncoder._parameter_constraints,
+    _constraints: ClassVar = {
+        **CategoricalEncoder._constraints,
         "categorical": ["array-like", str, None],
-        "outlier_factor": [*IQRFilter._parameter_constraints["factor"], None],
-        "impute": Imputer._parameter_constraints["strategy"],
-        "fill_value": Imputer._parameter_constraints["fill_value"],
+        "outlier_factor": [*IQRFilter._constraints["factor"], None],
+        "impute": Imputer._constraints["strategy"],
+        "fill_value": Imputer._constraints["fill_value"],
         "scale": [StrOptions(set(_SCALERS)), None],
         "drop_constant": ["boolean"],
         "dtype": [StrOptions({"float32", "float64"})],

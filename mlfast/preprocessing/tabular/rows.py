@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from sklearn.utils import _safe_indexing
 from torch import Tensor
+
+from mlfast.sklearn_internals import take_rows
 
 
 def keep_rows(is_kept: Tensor, X: Any, *aligned: Any) -> Any:
@@ -13,7 +14,7 @@ def keep_rows(is_kept: Tensor, X: Any, *aligned: Any) -> Any:
         if len(other) != len(is_kept):
             raise ValueError(f"X has {len(is_kept)} rows, but what goes with it has {len(other)}")
     kept = tuple(
-        part[rows] if isinstance(part, Tensor) else _safe_indexing(part, rows.numpy())
+        part[rows] if isinstance(part, Tensor) else take_rows(part, rows.numpy())
         for part in (X, *aligned)
     )
     return kept if aligned else kept[0]

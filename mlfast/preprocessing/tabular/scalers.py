@@ -80,7 +80,7 @@ class StandardScaler(_Scaler):
            [nan,  0.]])
     """
 
-    _parameter_constraints: ClassVar = {"with_mean": ["boolean"], "with_std": ["boolean"]}
+    _constraints: ClassVar = {"with_mean": ["boolean"], "with_std": ["boolean"]}
 
     def __init__(self, *, with_mean: bool = True, with_std: bool = True) -> None:
         self.with_mean = with_mean
@@ -128,7 +128,7 @@ class MinMaxScaler(_Scaler):
     tensor([[0.0000, 0.2500, 1.0000]])
     """
 
-    _parameter_constraints: ClassVar = {"feature_range": [tuple, list], "clip": ["boolean"]}
+    _constraints: ClassVar = {"feature_range": [tuple, list], "clip": ["boolean"]}
 
     def __init__(self, feature_range: tuple[float, float] = (0, 1), *, clip: bool = False) -> None:
         self.feature_range = feature_range

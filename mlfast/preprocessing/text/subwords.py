@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
 from mlfast.extras import require
 from mlfast.preprocessing.text.strings import one_or_many
 from mlfast.preprocessing.text.tokenizer import Tokenizer
+from mlfast.sklearn_internals import Interval, StrOptions
 
 _SPACE_MARK = "▁"  # SentencePiece's own stand-in for a space, which it would decode as one
 _PRIVATE_USE = range(0xF0000, 0x10FFFE)
@@ -76,7 +76,7 @@ class SubwordTokenizer(Tokenizer):
     'x²  ½'
     """
 
-    _parameter_constraints: ClassVar = {
+    _constraints: ClassVar = {
         "vocab_size": [Interval(numbers.Integral, 3, None, closed="left")],
         "model_type": [StrOptions({"unigram", "bpe"})],
         "lossless": ["boolean"],
@@ -100,7 +100,7 @@ class SubwordTokenizer(Tokenizer):
     def from_file(cls, path: str | os.PathLike[str], *, max_length: int | None = None) -> Self:
         """Open a SentencePiece .model file. It encodes as it does in SentencePiece."""
         tokenizer = cls(lossless=False, max_length=max_length)
-        tokenizer._validate_params()
+        tokenizer._check_parameters()
         try:
             tokenizer._adopt(Path(path).read_bytes())
         except (RuntimeError, ValueError) as error:

@@ -6,13 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from mlfast.kernels.garbage import garbage_collection_paused
 from mlfast.ops.checks import check_count
 from mlfast.preprocessing.text.strings import as_texts, one_or_many
+from mlfast.sklearn_internals import Estimator
 
 
 def _padded(rows: Sequence[Any], pad_id: int) -> Tensor:
@@ -24,7 +25,7 @@ def _padded(rows: Sequence[Any], pad_id: int) -> Tensor:
     return torch.from_numpy(matrix)
 
 
-class Tokenizer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+class Tokenizer(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
     """Subclasses learn, encode and decode lists that have been checked."""
 
     max_length: int | None
@@ -43,7 +44,7 @@ class Tokenizer(TransformerMixin, BaseEstimator, auto_wrap_output_keys=None):  #
 
     def fit(self, X: Iterable[str], y: Any = None) -> Self:
         """Learn the vocabulary from the training texts."""
-        self._validate_params()
+        self._check_parameters()
         texts = as_texts(X)
         if not any(map(str.strip, texts)):
             raise ValueError("texts must have a word to learn from, but all are empty")

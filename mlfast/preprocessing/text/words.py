@@ -7,10 +7,9 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from sklearn.utils._param_validation import Interval
-
 from mlfast.preprocessing.text.strings import TOKEN, compiled, one_or_many
 from mlfast.preprocessing.text.tokenizer import Tokenizer
+from mlfast.sklearn_internals import Interval
 
 _SPECIAL = ["<pad>", "<unk>"]  # no text gives these: it would be three tokens
 
@@ -47,7 +46,7 @@ class WordTokenizer(Tokenizer):
             [0, 0, 0]])
     """
 
-    _parameter_constraints: ClassVar = {
+    _constraints: ClassVar = {
         "vocab_size": [Interval(numbers.Integral, len(_SPECIAL) + 1, None, closed="left"), None],
         "min_count": [Interval(numbers.Integral, 1, None, closed="left")],
         "lowercase": ["boolean"],
