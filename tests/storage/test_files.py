@@ -11,11 +11,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import mlfast
-from mlfast.models import RBM
+from mlfast.models import CNN, MLP, RBM, TextClassifier, transfer
+from mlfast.storage import files
+from tests.accuracy import assert_identical
 
 
 @pytest.fixture
@@ -115,6 +117,93 @@ def test_what_would_not_load_whole_is_refused_and_the_old_file_stays(path):
     assert mlfast.load(path) == "old"
 
 
+def test_attributes_that_were_set_after_construction_are_kept(round_trip):
+    model, ids = TextClassifier(20, 2, pad_id=0).eval(), torch.tensor([[3, 4, 5, 5]])
+    model.pad_id, model.dropout.p, model.classes = 5, 0.1, ["no", "yes"]
+    model.embedding.max_norm, model.convolutions[1].padding_mode = 0.1, "circular"
+    for saved in (model, transfer(model, 3).eval()):
+        nn.init.normal_(saved.head.weight)
+        assert_identical(round_trip(saved)(ids), saved(ids))
+    assert (round_trip(model).dropout.p, round_trip(model).classes) == (0.1, ["no", "yes"])
+
+
+def test_a_fused_or_compiled_model_is_still_ours(round_trip):
+    model, x = mlfast.fuse(CNN((1, 4, 4), (2,), 3, 2)), torch.randn(2, 1, 4, 4)
+    expected = model(x)
+    model.compile(backend="eager")
+    assert_identical(round_trip(model)(x), expected)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: delattr(model, "in_features"),
+        lambda model: setattr(model, "forward", torch.relu),
+        lambda model: setattr(model, "in_features", lambda: 3),
+        lambda model: model.layers.add_module("1", type("ReLU", (nn.Tanh,), {})()),
+        lambda model: model.register_buffer("scale", torch.ones(1), persistent=False),
+        lambda model: setattr(model.layers[2], "weight", model.layers[0].weight),
+    ],
+)
+def test_changes_that_only_code_can_repeat_are_refused(change, path):
+    change(model := MLP(3, 3, 3))
+    with pytest.raises(TypeError, match="cannot save MLP"):
+        mlfast.save(model, path)
+
+
+def test_plain_safetensors_reads_the_weights(path):
+    model = CNN((3, 4, 4), (2,), 3, 2)  # whose weights lie with the channels last
+    other = nn.ModuleDict({"tree": nn.BatchNorm1d(2), "tied": model.head, "again": model.head})
+    for saved, weights in ((model, model.state_dict()), (other.state_dict(),) * 2):
+        mlfast.save(saved, path)
+        torch.testing.assert_close(load_file(path), dict(weights), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("longest_metadata", [0, 1000])
+def test_any_keys_and_any_length_of_tree(round_trip, monkeypatch, longest_metadata):
+    monkeypatch.setattr(files, "_LONGEST_METADATA", longest_metadata)
+    keys = ["a.b", "a.b#2", "__metadata__", "mlfast_tree", "", "\ud800", 1, "1"]
+    value = {key: torch.rand(2) for key in keys} | {"a": {"b": [torch.rand(3), torch.rand(4)]}}
+    torch.testing.assert_close(round_trip(value), value, rtol=0, atol=0)
+
+
+def test_every_flipped_bit_is_found(path):
+    mlfast.save({"a": torch.rand(2), "b": 7}, path)
+    content = path.read_bytes()
+    for bit in range(8 * len(content)):
+        damaged = bytearray(content)
+        damaged[bit // 8] ^= 1 << bit % 8
+        with path.open("r+b") as file:
+            file.write(damaged)
+        with pytest.raises(ValueError, match=path.name):
+            mlfast.load(path)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (torch.ones(2, dtype=torch.complex128), "no torch.complex128"),
+        (torch.eye(2).to_sparse(), "sparse"),
+        (torch.ones(2, device="meta"), "meta device"),
+        (np.zeros(2, "f4,i4"), "no dtype"),
+        (np.dtype("f4,i4"), "no dtype"),
+    ],
+)
+def test_what_cannot_be_stored_is_named(value, cause, path):
+    with pytest.raises(TypeError, match=rf"cannot save dict\.odd: .*{cause}"):
+        mlfast.save({"odd": value}, path)
+
+
+def test_pipes_and_folders_are_left_alone(path):
+    os.mkfifo(path)
+    for use in (mlfast.load, lambda target: mlfast.save(1, target)):
+        with pytest.raises(OSError, match="name a regular file"):
+            use(path)
+        with pytest.raises(IsADirectoryError):
+            use(path.parent)
+    assert path.is_fifo()
+
+
 def test_a_full_disk_leaves_the_old_file(path):
     mlfast.save("old", path)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -160,8 +249,8 @@ def test_files_that_cannot_be_read(path):
     save_file({"weight": torch.ones(2)}, path)
     with pytest.raises(ValueError, match="is a safetensors file, but"):
         mlfast.load(path)
-    write_tree(path, 1, version="2")
-    with pytest.raises(ValueError, match=r"format version 2.*upgrade mlfast"):
+    write_tree(path, 1, version="99")
+    with pytest.raises(ValueError, match=r"format version 99.*upgrade mlfast"):
         mlfast.load(path)
 
 

@@ -115,4 +115,6 @@ if __name__ == "__main__":
             nn.init.normal_(parameter)
     content = {name: (value, apply(value, CASES[name][1])) for name, value in objects.items()}
     mlfast.save(content, FOLDER / f"objects_{FORMAT_VERSION}.safetensors")
-    train(FOLDER / f"checkpoint_{FORMAT_VERSION}.safetensors", epochs=2)
+    checkpoint = FOLDER / f"checkpoint_{FORMAT_VERSION}.safetensors"
+    checkpoint.unlink(missing_ok=True)  # or the run would resume it
+    train(checkpoint, epochs=2)
