@@ -1,4 +1,5 @@
 import copy
+import io
 import pickle
 import random
 
@@ -49,6 +50,20 @@ def subwords(request):
     ],
 )
 def test_cleaning_keeps_letters_and_marks(text, cleaned):
+    assert clean_text(text) == cleaned
+
+
+@pytest.mark.parametrize(
+    ("text", "cleaned"),
+    [
+        ("-7, (-3.5), x=-2 or “–4”", "-7 -3.5 x -2 or –4"),
+        ("−7 $-5 -$5 -€5", "−7 -5 -$5 -€5"),
+        ("p = .05, r = -.5, 1e-5", "p .05 r -.5 1e-5"),
+        ("气温-7度", "气温-7度"),
+        ("covid-19, 3-5, 5%-7%, wait--2 - 1...5", "covid 19 3 5 5 7 wait 2 1 5"),
+    ],
+)
+def test_cleaning_keeps_a_numbers_sign_and_point(text, cleaned):
     assert clean_text(text) == cleaned
 
 
@@ -111,6 +126,37 @@ def test_subwords_are_lossless(subwords, text):
     ids = subwords.encode(text)
     assert subwords.decode(ids) == text
     assert not {subwords.pad_id_, subwords.unknown_id_} & set(ids)
+
+
+GENOME = "".join(random.Random(0).choices("ACGT", k=70_000))
+SPACED = ["AC GT", " A  ▁C▁ ", "▁", " ", ""]
+
+
+@pytest.mark.parametrize("model_type", ["unigram", "bpe"])
+def test_subwords_learnt_without_spaces_keep_them(model_type):
+    tokenizer = SubwordTokenizer(280, model_type=model_type).fit([f"{GENOME}▅"])
+    assert tokenizer.decode(tokenizer.encode([GENOME, *SPACED])) == [GENOME, *SPACED]
+    assert len(tokenizer.encode(GENOME)) < len(GENOME) * 0.7
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.model_)
+    assert theirs.decode(theirs.encode("AC GT")) == "AC GT"
+
+
+def test_a_saved_model_without_a_piece_for_spaces_keeps_its_ids_and_is_lossless():
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([GENOME[:4000]]),
+        model_writer=(model := io.BytesIO()),
+        vocab_size=280,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        byte_fallback=True,
+        minloglevel=2,
+    )
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    assert theirs.decode(theirs.encode("AC GT")) != "AC GT"
+    tokenizer = SubwordTokenizer(280)
+    tokenizer._adopt(model.getvalue())
+    assert tokenizer.encode("AC GT") == theirs.encode("AC GT")
+    assert tokenizer.decode(tokenizer.encode(SPACED)) == SPACED
 
 
 def test_subwords_learn_from_long_texts():

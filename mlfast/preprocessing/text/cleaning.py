@@ -10,8 +10,14 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from mlfast.preprocessing.folding import fold
 from mlfast.preprocessing.text.strings import TOKEN, WORD, as_texts, compiled, one_or_many
 
+# A dash before a number is its sign, unless it joins the number to something: covid-19, 5%-7%.
+# Chinese and Japanese put no space before a sign.
+_JOINS = r"(?![\p{Han}\p{Hiragana}\p{Katakana}])[\p{L}\p{M}\p{N}\p{Pd}\p{Pe}%°]"
+_SIGN = rf"(?:(?<!{_JOINS})|(?<=\d[eE]))[-‐‑‒–−﹣－](?=\p{{Sc}}?\.?\d)"
+_POINT = r"(?<![\p{L}\p{M}\p{N}\p{Pe}.])\.(?=\d)"  # of .5
+_MARK = r"[\p{P}$+<=>^`|~\ufeff\u200b]"
 # Words are matched too, so that the punctuation inside them is passed over.
-_PUNCTUATION = rf"{WORD}(*SKIP)(*FAIL)|[\p{{P}}$+<=>^`|~\ufeff\u200b]"
+_PUNCTUATION = rf"(?:{WORD}|{_SIGN}\$?|{_POINT})(*SKIP)(*FAIL)|{_MARK}"
 # scikit-learn's list has these, but without them a sentence says the opposite.
 _NEGATIONS = {"cannot", "neither", "never", "no", "nobody", "none", "nor", "not", "nothing"}
 
@@ -46,7 +52,7 @@ def clean_text(
     text : str or iterable of str
     lowercase : bool
     remove_punctuation : bool
-        What is inside a word or a number stays, as in "don't" and "3.5".
+        What is inside a word or a number stays, as in "don't" and "3.5", and so does a minus sign.
     stop_words : "english" or iterable of str, optional
         Words to remove, in any case. "english" is scikit-learn's list without the negations.
 

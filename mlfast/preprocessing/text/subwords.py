@@ -5,7 +5,7 @@ import io
 import numbers
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -23,7 +23,19 @@ _LOSSLESS = {
     "normalization_rule_name": "identity",
     "remove_extra_whitespaces": False,
     "byte_fallback": True,
+    "required_chars": _SPACE_MARK,  # however rare spaces are: in bytes they would decode as marks
 }
+_SWAPPED = str.maketrans(f" {_SPACE_MARK}", f"{_SPACE_MARK} ")
+# Before 0.2.3, SentencePiece ends the process on a word of 65,536 characters. Normalising can make
+# a text several times longer.
+_SENTENCE = re.compile(r"(.{1,4096})(?: |\Z)|(.{4096})", re.DOTALL)
+_RESERVED = re.compile(f"[{_SPACE_MARK}▅]")  # SentencePiece skips a text that has the second
+
+
+def _sentences(texts: list[str]) -> Iterator[str]:
+    """The texts in short parts to learn from, cut at spaces where there are any."""
+    for text in texts:
+        yield from map("".join, _SENTENCE.findall(_RESERVED.sub(" ", text)))
 
 
 def _check_unicode(texts: list[str]) -> None:
@@ -137,11 +149,11 @@ class SubwordTokenizer(Tokenizer):
         model = io.BytesIO()
         try:
             require("sentencepiece", "text").SentencePieceTrainer.train(
-                sentence_iterator=(text.replace(_SPACE_MARK, " ") for text in texts),
+                sentence_iterator=_sentences(texts),
                 model_writer=model,
                 vocab_size=self.vocab_size,
                 model_type=self.model_type,
-                max_sentence_length=1 << 30,  # longer texts would be skipped in silence
+                max_sentence_length=1 << 30,  # longer ones would be skipped in silence
                 pad_id=0,
                 unk_id=1,
                 bos_id=-1,
@@ -164,6 +176,14 @@ class SubwordTokenizer(Tokenizer):
                 rows[position] = self._encode_with_marks(texts[position])
         return rows
 
+    @property
+    def _swaps_spaces(self) -> bool:
+        """Whether the model has no piece for a space, as some saved in format 1 do not.
+
+        It spells a space in the bytes of the mark, so we spell a mark in that of a space.
+        """
+        return self.lossless and self._processor.piece_to_id(_SPACE_MARK) == self.unknown_id_
+
     def _bytes_of(self, character: str) -> list[int]:
         return self._processor.piece_to_id([f"<0x{byte:02X}>" for byte in character.encode()])
 
@@ -175,7 +195,8 @@ class SubwordTokenizer(Tokenizer):
             if character not in text and self._processor.piece_to_id(character) == self.unknown_id_
         )
         ids = self._processor.encode(text.replace(_SPACE_MARK, stand_in))
-        held, mark, result = self._bytes_of(stand_in), self._bytes_of(_SPACE_MARK), list[int]()
+        mark = self._bytes_of(" " if self._swaps_spaces else _SPACE_MARK)
+        held, result = self._bytes_of(stand_in), list[int]()
         for token in ids:
             result.append(token)
             if result[-len(held) :] == held:
@@ -183,4 +204,5 @@ class SubwordTokenizer(Tokenizer):
         return result
 
     def _decode(self, ids: list[int]) -> str:
-        return self._processor.decode(ids) if ids else ""
+        text = self._processor.decode(ids) if ids else ""
+        return text.translate(_SWAPPED).removeprefix(" ") if self._swaps_spaces else text
