@@ -15,6 +15,7 @@ from mlfast.preprocessing import (
     IQRFilter,
     MinMaxScaler,
     StandardScaler,
+    TablePreprocessor,
     drop_missing,
     missing_report,
 )
@@ -148,6 +149,32 @@ def test_tensors_stay_tensors(kind):
     out = kind().fit_transform(x)
     assert out.dtype == torch.float32
     np.testing.assert_allclose(out, kind().fit_transform(x.float().numpy()), atol=1e-6)
+
+
+@SCALERS
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint32, torch.int64, torch.uint64], ids=str)
+def test_integers_are_scaled_before_they_are_rounded(kind, dtype):
+    steps = torch.arange(60)[:, None]
+    seconds, expected = (steps + 1_700_000_000).to(dtype), kind().fit_transform(steps.float())
+    torch.testing.assert_close(kind().fit_transform(seconds), expected)
+    scale = "standard" if kind is StandardScaler else "minmax"
+    torch.testing.assert_close(TablePreprocessor(scale=scale).fit_transform(seconds), expected)
+
+
+@pytest.mark.parametrize("kind", [Imputer, IQRFilter, ConstantFilter])
+def test_integers_that_are_passed_on_keep_their_values(kind):
+    small = torch.arange(5)[:, None]
+    assert kind().fit_transform(small).dtype == torch.float32
+    assert kind().fit_transform(small + 2**30).tolist() == (small + 2**30).tolist()
+
+
+@ALL
+@pytest.mark.parametrize("form", [np.array, torch.tensor, pd.DataFrame])
+def test_integers_that_float64_would_merge_are_refused(kind, form):
+    with pytest.raises(ValueError, match="subtract an offset"):
+        kind().fit(form([[2**60 + step] for step in range(9)]))
+    nanoseconds = form([[2**60 + 1 + step * 10**9, 2**60 + 1] for step in range(9)])
+    assert len(np.unique(kind().fit_transform(nanoseconds)[:, 0])) == 9
 
 
 def test_gradients_pass_through():

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import io
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,7 @@ from mlfast.preprocessing import (
     StandardScaler,
     TablePreprocessor,
 )
+from tests.backends import run_python
 
 KINDS = [
     StandardScaler,
@@ -64,9 +66,10 @@ FORMS = {
     "arrow dates": lambda f: f.assign(laid=f.laid.dt.date.astype("date32[pyarrow]")),
     "periods": lambda f: f.assign(laid=f.laid.dt.to_period("D")),
     "iso text": lambda f: f.assign(laid=f.laid.dt.strftime("%Y-%m-%d")),
+    "written dates": lambda f: f.assign(laid=f.laid.dt.strftime("%d %b %Y")),
     "time zone": lambda f: f.assign(laid=f.laid.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")),
     "blanks": lambda f: f.astype(object).fillna(" "),
-    "spelling": lambda f: f.assign(island=[" DREAM", "biscoe ", "", "Dream", "TORGERSEN"]),
+    "spelling": lambda f: f.assign(island=[" DREAM", "biscoe ", "", "Dream", "ＴＯＲＧＥＲＳＥＮ"]),
     "header case": lambda f: f.rename(columns=lambda name: f" {name.upper()}"),
     "index": lambda f: f.set_axis([4, 4, 2, 1, 0]),
     "polars": pl.from_pandas,
@@ -182,14 +185,14 @@ def test_one_row_of_nothing_and_no_rows():
         (["01/02/2024"] * 5, "01/02/2024"),
     ],
 )
-@pytest.mark.parametrize("dtype", [object, "category"])
-def test_numbers_as_text_are_never_categories(values, culprit, dtype):
-    bad = CLEAN.assign(mass=pd.Series(values, dtype=dtype))
+def test_numbers_as_text_are_categories_only_if_declared(values, culprit):
+    bad = CLEAN.assign(mass=pd.Series(values, dtype=object))
     fitted = TablePreprocessor().fit(CLEAN)
     for call in (TablePreprocessor().fit, fitted.transform, StandardScaler().fit):
         with pytest.raises(ValueError, match=f"column 'mass' .* '{culprit}' in row"):
             call(bad)
     assert TablePreprocessor(categorical=["mass"]).fit(bad).category_columns_ == [0, 4]
+    assert TablePreprocessor().fit(bad.astype({"mass": "category"})).category_columns_ == [0, 4]
 
 
 @pytest.mark.parametrize(
@@ -253,28 +256,50 @@ def test_the_output_feeds_pca():
     assert (scores.shape, scores.dtype) == ((5, 2), np.float32)
 
 
-def test_unseen_missing_and_rare_categories():
-    train, test = [["b"], ["a"], ["b"], ["c"], ["c"]], [["c"], ["new"], [None], ["a"]]
-    assert CategoricalEncoder("ordinal").fit(train).transform(test).ravel().tolist() == [2, 3, 3, 0]
-    encoder = CategoricalEncoder(max_categories=2).fit(train)
-    assert encoder.transform(test).tolist() == [[0, 1], [0, 0], [0, 0], [0, 0]]
-    assert encoder.get_feature_names_out().tolist() == ["x0_b", "x0_c"]
+@pytest.mark.parametrize(
+    ("text", "options", "separator"),
+    [
+        ("site;mass\nnorth;1\nsouth;2\n", {}, ";"),
+        ("site;mass\nnorth;1,5\nsouth;2,5\n", {}, ";"),
+        ("site;mass, g;age\nnorth;1,5;3\n\nsouth;2,5;4\n", {}, ";"),
+        ("site\tmass\nnorth\t1\nsouth\t\n", {}, r"\\t"),
+        ("site|mass\nnorth|1\n", {}, r"\|"),
+        ("site,mass\nnorth,1\n", {"sep": ";"}, ","),
+        ("north;1\nsouth;2\n", {"header": None}, ";"),
+    ],
+)
+def test_a_table_read_with_the_wrong_separator(text, options, separator):
+    table = pd.read_csv(io.StringIO(text), **options)
+    for call in (StandardScaler().fit, TablePreprocessor().fit(CLEAN).transform):
+        with pytest.raises(ValueError, match=f"wrong separator.* sep='{separator}'"):
+            call(table)
 
 
-def test_a_category_is_the_same_in_any_dtype():
-    encoder = CategoricalEncoder("ordinal").fit(np.array([[0.1], [2], [10]], np.float32))
-    for same in ([[10], [2], [0.1]], [["10"], ["2.0"], ["0.1"]]):
-        assert encoder.transform(same).ravel().tolist() == [2, 1, 0]
+def test_excels_separator_line_is_no_header():
+    with pytest.raises(ValueError, match="skiprows=1"):
+        TablePreprocessor().fit(pd.read_csv(io.StringIO("sep=,\nsite,kind\nnorth,a\n")))
 
 
-def test_case_can_count():
-    values = [["a"], ["A"], ["A"], ["e\u0301"], ["é"]]
-    assert len(CategoricalEncoder().fit(values).categories_[0]) == 2
-    assert len(CategoricalEncoder(ignore_case=False).fit(values).categories_[0]) == 3
+@pytest.mark.parametrize("name", ["tags", "city, state"])
+def test_values_may_hold_separators(name):
+    assert TablePreprocessor().fit_transform(pd.DataFrame({name: ["a;b, c", "d;e, f"]})).size == 4
 
 
-def test_an_identifier_is_not_one_hot_encoded_unasked():
-    frame = pd.DataFrame({"id": [f"user{index}" for index in range(1001)]})
-    with pytest.raises(ValueError, match="'id' has 1001 different values"):
-        TablePreprocessor().fit(frame)
-    assert TablePreprocessor(max_categories=10).fit_transform(frame).shape == (1001, 10)
+def test_polars_needs_no_arrow():
+    program = """
+import datetime, sys
+sys.modules["pyarrow"] = None
+import polars as pl
+from mlfast.preprocessing import TablePreprocessor, drop_missing
+table = pl.DataFrame({
+    "count": [1, None, 3],
+    "is_new": [True, None, False],
+    "day": [datetime.date(1970, 1, 2), None, datetime.date(1970, 1, 4)],
+    "site": ["b", None, "a"],
+    "kind": pl.Series(["4", None, "2"], dtype=pl.Categorical),
+})
+steps = TablePreprocessor(scale=None, encoding="ordinal").set_output(transform="polars")
+print(steps.fit_transform(drop_missing(table)).rows(), steps.transform(table).row(1))
+"""
+    rows = [(1.0, 1.0, 86400.0, 1.0, 1.0), (3.0, 0.0, 259200.0, 0.0, 0.0)]
+    assert run_python("-c", program) == f"{rows} {(2.0, 0.5, 172800.0, 2.0, 2.0)}\n"

@@ -4,11 +4,14 @@ import copy
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import torch
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from mlfast.ops.precision import working_dtype
 from mlfast.preprocessing.tabular.columns import Columns
+from mlfast.preprocessing.tabular.dates import Order
 from mlfast.sklearn_internals import Estimator
 
 
@@ -45,6 +48,7 @@ class TableTransformer(OneToOneFeatureMixin, TransformerMixin, Estimator):
             columns.find(columns.names)  # refuses a name that is used twice
             fitted.feature_names_in_ = np.array(columns.names, object)
         fitted._learn(columns)
+        fitted.date_orders_ = columns.date_orders
         self.__dict__ = fitted.__dict__
         return self
 
@@ -58,15 +62,22 @@ class TableTransformer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         columns = Columns(X, min_rows=0)
         if hasattr(self, "feature_names_in_"):
             names = self.feature_names_in_.tolist()
-            if columns.names is not None:
-                return columns if columns.names == names else columns.take(columns.find(names))
-            columns.names = names
+            if columns.names is None:
+                columns.names = names
+            elif columns.names != names:
+                columns = columns.take(columns.find(names))
         if columns.width != self.n_features_in_:
             raise ValueError(
                 f"X has {columns.width} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input"
             )
+        columns.assume_date_orders(self.date_orders_)
         return columns
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "n_features_in_" in state and "date_orders_" not in state:
+            self.date_orders_: dict[int, Order] = {}  # format 1 read no date that has an order
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -78,10 +89,24 @@ class TableTransformer(OneToOneFeatureMixin, TransformerMixin, Estimator):
 class NumberTransformer(TableTransformer):
     """Takes numbers and booleans, and dates and durations as seconds."""
 
+    _passes_values_on: ClassVar = True
+
     def _fit(self, columns: Columns) -> Self:
         super()._fit(columns)
         self.time_columns_ = columns.time_columns
         return self
+
+    def _transform(self, columns: Columns) -> Any:
+        return self._rounded(super()._transform(columns), columns)
+
+    def _rounded(self, result: Any, columns: Columns) -> Any:
+        """Round what an integer tensor gave to the default dtype, unless that alters its values."""
+        if not columns.is_tensor or columns.data.is_floating_point():
+            return result
+        dtype = working_dtype(columns.data)
+        if self._passes_values_on and not torch.equal(columns.numbers.to(dtype), columns.numbers):
+            return result
+        return result.to(dtype)
 
     def _check_kinds(self, columns: Columns) -> None:
         """Refuse a number in place of a date, as its unit is unknown, and the reverse."""

@@ -4,14 +4,12 @@ import collections
 import contextlib
 import copy
 import functools
-import sys
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import torch
-from sklearn.utils.validation import check_array
 from torch import Tensor
 
 from mlfast.arrays import as_tensor
@@ -19,43 +17,34 @@ from mlfast.ops.columns.mapping import InfiniteValueError
 from mlfast.ops.columns.summary import Summary, extremes, summarise
 from mlfast.preprocessing.folding import fold
 from mlfast.preprocessing.tabular import values
+from mlfast.preprocessing.tabular.dates import Order
+from mlfast.preprocessing.tabular.frames import LARGEST_EXACT, frame_or_matrix, is_frame
 from mlfast.tables import Table
 
-
-def _is_frame(X: Any) -> bool:
-    return "pandas" in sys.modules and isinstance(X, sys.modules["pandas"].DataFrame)
-
-
-def _frame_or_matrix(X: Any) -> tuple[Any, bool]:
-    """A DataFrame, or what `Table` takes. Also whether the columns' labels are the user's."""
-    X = X.to_pandas() if hasattr(X, "to_pandas") else X  # Polars and Arrow
-    if _is_frame(X) or isinstance(X, Tensor) or scipy.sparse.issparse(X):
-        return X, _is_frame(X)
-    array = np.asanyarray(X)
-    if array.dtype.names:
-        return values.pandas().DataFrame(array), True
-    if array.dtype.kind in "biufc" and not np.ma.is_masked(array):
-        return np.asarray(array), False
-    if not isinstance(X, np.ndarray):
-        array = np.array(X, object)  # NumPy would turn the numbers among strings into text
-    check_array(array, dtype=None, ensure_all_finite=False, ensure_min_samples=0, input_name="X")
-    return values.pandas().DataFrame(array), False
+_WIDE_INTEGERS = (torch.int32, torch.uint32, torch.int64, torch.uint64)  # too wide for float32
+_COARSE = 1e-12  # a range of this share of its values has only some thousand steps in float64
 
 
 class Columns:
-    """Holds a DataFrame or a float tensor, and converts one to the other only when asked."""
+    """Holds a DataFrame or a tensor, and converts one to the other only when asked.
+
+    The tensor is of floats, or of integers that floats might round.
+    """
 
     def __init__(self, X: Any, min_rows: int = 1) -> None:
-        data, has_names = _frame_or_matrix(X)
+        data, has_names = frame_or_matrix(X)
         self.is_tensor = isinstance(X, Tensor)
-        if not _is_frame(data):
+        if not is_frame(data):
             table = Table(data, min_rows, accept_sparse=False)
-            data = data.to(table.dtype) if self.is_tensor else table.dense()
+            data = data if self.is_tensor else as_tensor("X", table.values)
+            if data.dtype not in _WIDE_INTEGERS:
+                data = data.to(table.dtype) if self.is_tensor else table.dense()
         elif len(data) < min_rows or data.shape[1] == 0:
             raise ValueError(f"X must have a column and {min_rows} row(s), got shape {data.shape}")
         self.data = data
         self.names = list(map(str, data.columns.tolist())) if has_names else None
         self._positions: Sequence[int] = range(data.shape[1])  # in the user's table
+        self._date_orders = dict[int, Order]()  # by those positions, and shared with each part
 
     @property
     def width(self) -> int:
@@ -119,7 +108,7 @@ class Columns:
             return self
         if isinstance(self.data, Tensor):
             where = torch.tensor(indices, device=self.data.device)
-            return self.holding(self.data.index_fill(1, where, np.nan))
+            return self.holding(self.numbers.index_fill(1, where, np.nan))
         frame = self.data.copy(deep=False)
         for index in indices:
             frame.isetitem(index, np.float32(np.nan))
@@ -137,7 +126,9 @@ class Columns:
     @functools.cached_property
     def _converted(self) -> tuple[Tensor, dict[int, str]]:
         if isinstance(self.data, Tensor):
-            return self.data, {}
+            if self.data.dtype not in _WIDE_INTEGERS:
+                return self.data, {}
+            return self.data.double() if self.is_tensor else Table(self.data.numpy()).dense(), {}
         dtypes = set(self.data.dtypes.tolist())
         is_single = all(d.kind == "f" and getattr(d, "itemsize", 0) == 4 for d in dtypes)
         dtype = np.float32 if is_single else np.float64
@@ -145,7 +136,11 @@ class Columns:
             return as_tensor("X", self.data.to_numpy(dtype)), {}
         matrix, times = np.empty(self.data.shape, dtype, order="F"), dict[int, str]()
         for index, (name, column) in enumerate(self.series()):
-            kind, matrix[:, index] = values.to_numbers(name, column)
+            position = self._positions[index]
+            known = self._date_orders.get(position)
+            kind, matrix[:, index], order = values.to_numbers(name, column, known)
+            if order is not None:
+                self._date_orders[position] = order
             if kind != "numbers":
                 times[index] = kind
         return torch.from_numpy(matrix), times
@@ -159,6 +154,17 @@ class Columns:
     def time_columns(self) -> dict[int, str]:
         """The positions of the "dates" and "durations", which `numbers` gives in seconds."""
         return self._converted[1]
+
+    @property
+    def date_orders(self) -> dict[int, Order]:
+        """Whether the day or the month leads, in the columns of text that have shown it so far."""
+        known = self._date_orders
+        places = enumerate(self._positions) if known else ()
+        return {index: known[position] for index, position in places if position in known}
+
+    def assume_date_orders(self, orders: dict[int, Order]) -> None:
+        """Read these columns' dates as those of an earlier table were."""
+        self._date_orders.update({self._positions[index]: orders[index] for index in orders})
 
     def is_missing(self) -> Tensor:
         """Where the table holds nothing."""
@@ -177,18 +183,34 @@ class Columns:
     def summary(self) -> Summary:
         """Summarise `numbers`. Raises if one is infinite."""
         summary = summarise(self.numbers)
-        self._refuse_inf(summary.minimum, summary.maximum)
+        self._check_extremes(summary.minimum, summary.maximum)
         return summary
 
     def extremes(self) -> tuple[Tensor, Tensor]:
         """The minimum and the maximum of `summary`."""
         low, high = extremes(self.numbers)
-        self._refuse_inf(low, high)
+        self._check_extremes(low, high)
         return low, high
 
-    def _refuse_inf(self, low: Tensor, high: Tensor) -> None:
-        if low.min() == -np.inf or high.max() == np.inf:
+    def _check_extremes(self, low: Tensor, high: Tensor) -> None:
+        """Refuse Inf, and integers that differ mostly in the digits that float64 rounds away."""
+        largest = max(-float(low.min()), float(high.max()))
+        if largest == np.inf:
             raise self._inf_error()
+        if largest < LARGEST_EXACT:
+            return
+        is_coarse = (high.abs() >= LARGEST_EXACT) & (high - low < _COARSE * high.abs())
+        for index in is_coarse.nonzero()[:, 0].tolist():
+            name, column = next(self.take([index]).series())
+            exact = values.distinct(name, column)[1]
+            if (
+                any(isinstance(v, Integral) and int(v) != float(v) for v in exact)
+                and len(exact) > 1
+            ):
+                raise ValueError(
+                    f"column {name!r} holds integers such as {exact[0]}, whose differences float64 "
+                    "would round away: subtract an offset, or encode them as categories"
+                )
 
     @contextlib.contextmanager
     def naming_inf(self) -> Iterator[None]:

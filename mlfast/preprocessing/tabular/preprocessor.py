@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mlfast.preprocessing.tabular.base import NumberTransformer, TableTransformer
-from mlfast.preprocessing.tabular.categories import CategoricalEncoder
+from mlfast.preprocessing.tabular.categories import CategoricalEncoder, unique_names
 from mlfast.preprocessing.tabular.columns import Columns
 from mlfast.preprocessing.tabular.filters import ConstantFilter, IQRFilter
 from mlfast.preprocessing.tabular.missing import Imputer
@@ -28,9 +28,10 @@ def _applied(step: TableTransformer, columns: Columns) -> Columns:
 class TablePreprocessor(TableTransformer):
     """Impute and scale the numbers of a table, and encode its categories.
 
-    Text and pandas categoricals are categories. Booleans, dates and durations are numbers. Text
-    that looks like numbers, or like dates other than ISO 8601's, raises. The output has the numbers
-    first. Rows without any value do not affect the fit, and `transform` keeps every row.
+    Text and categorical dtypes are categories. Booleans, dates and durations are numbers, and so is
+    text whose dates can be read one way only. Other text that looks like numbers or dates raises.
+    The output has the numbers first. Rows without any value do not affect the fit, and `transform`
+    keeps every row.
 
     Parameters
     ----------
@@ -106,12 +107,10 @@ class TablePreprocessor(TableTransformer):
         self.dtype = dtype
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """Return the outputs' names."""
+        """Return the outputs' names, made unique."""
         inputs = super().get_feature_names_out(input_features)
-        names = inputs[self.number_columns_]
-        if self.encoder_ is not None:
-            encoded = self.encoder_.get_feature_names_out(inputs[self.category_columns_])
-            names = np.concatenate([names, encoded])
+        encoded = self.encoder_._names(inputs[self.category_columns_]) if self.encoder_ else []
+        names = unique_names([*inputs[self.number_columns_], *encoded])
         return names if self.constant_filter_ is None else names[self.constant_filter_.support_]
 
     def _split(self, columns: Columns) -> tuple[list[int], list[int]]:

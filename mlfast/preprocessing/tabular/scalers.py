@@ -16,6 +16,7 @@ from mlfast.preprocessing.tabular.columns import Columns
 class _Scaler(NumberTransformer):
     """An affine map of each column. `_learn` adds to what it has learnt before, if anything."""
 
+    _passes_values_on: ClassVar = False
     data_min_: np.ndarray
     data_max_: np.ndarray
 
@@ -31,6 +32,7 @@ class _Scaler(NumberTransformer):
         self._check_kinds(columns)
         if len(columns.data) > 0:
             updated._learn(columns)
+            updated.date_orders_ = columns.date_orders
         self.__dict__ = updated.__dict__
         return self
 
@@ -39,7 +41,8 @@ class _Scaler(NumberTransformer):
         columns = self._read(X)
         centre, factor, offset = self._map()
         with columns.naming_inf():
-            return columns.like(affine(columns.numbers, offset, 1 / factor, centre))
+            restored = affine(columns.numbers, offset, 1 / factor, centre)
+        return self._rounded(columns.like(restored), columns)
 
     def _divisors(self, columns: Columns, spreads: np.ndarray) -> np.ndarray:
         """`spreads`, with 1 for the constant columns."""

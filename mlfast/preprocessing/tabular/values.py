@@ -4,15 +4,16 @@ import datetime
 import decimal
 import numbers
 import re
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from mlfast.extras import require
+from mlfast.preprocessing.tabular import dates
 
 Kind = Literal["numbers", "dates", "durations", "categories"]
 
-# Only _ISO_DATE is ever parsed. The others tell when text is too doubtful to take as categories.
+# These are never parsed. They tell when text is too doubtful to take as categories.
 _NUMBER = re.compile(
     r"""
     [<>~(]? \s? [-+−]? [$€£¥₹]? \s? [-+−]?                           # bounds, signs, currencies
@@ -24,7 +25,6 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _TIME = r"([T ]\d\d?:\d\d(:\d\d(\.\d+)?)?\s?(Z|[-+]\d\d:?\d\d)?)?"
-_ISO_DATE = re.compile(rf"\d{{4}}-\d\d-\d\d{_TIME}")
 _DAYS = (
     r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}",  # 01/02/2024
     r"\d\d?[- ][^\W\d]{3,9}[- ]\d{2,4}",  # 1 Feb 2024
@@ -72,16 +72,23 @@ def distinct(name: str, column: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.append(np.where(is_kept, is_kept.cumsum() - 1, -1), -1)[codes], values[is_kept]
 
 
+def declared_categories(name: str, column: Any) -> tuple[Any, bool]:
+    """The categories that a column's dtype lists, if any, and whether it ranks them."""
+    if not isinstance(column.dtype, pandas().CategoricalDtype):
+        return (), False
+    return distinct(name, column.dtype.categories)[1], column.dtype.ordered
+
+
 def is_missing(name: str, column: Any) -> np.ndarray:
     """Whether each row holds nothing."""
     if column.dtype.kind in _KINDS_OF_DTYPES:
-        return np.isnan(to_numbers(name, column)[1])
+        return np.isnan(to_numbers(name, column).numbers)
     return distinct(name, column)[0] < 0
 
 
 def _kind_of_value(value: Any) -> Kind:
     if isinstance(value, str):
-        return "dates" if _ISO_DATE.fullmatch(value.strip()) else "categories"
+        return "dates" if dates.ISO.fullmatch(value) or dates.match_date(value) else "categories"
     if isinstance(value, (datetime.timedelta, np.timedelta64, datetime.time)):
         return "durations"
     if isinstance(value, (numbers.Real, decimal.Decimal, np.bool_)):
@@ -104,30 +111,39 @@ def _is_plain_number(value: Any) -> bool:
         return False
 
 
+def _cite(codes: np.ndarray, values: np.ndarray, index: int) -> str:
+    return f"{str(values[index])!r} in row {np.argmax(codes == index)}"
+
+
 def _culprit(codes: np.ndarray, values: np.ndarray) -> str:
     """The value that most likely kept a column from being read as numbers or dates."""
     odd = [i for i, value in enumerate(values) if _kind_of_value(value) == "categories"] or [0]
     index = next((i for i in odd if not _is_plain_number(values[i])), odd[0])
-    return f"{str(values[index])!r} in row {np.argmax(codes == index)}"
+    return _cite(codes, values, index)
 
 
 def holds_categories(name: str, column: Any) -> bool:
     """Whether a column is one of categories. Raises if it seems to be numbers or dates as text."""
     if column.dtype.kind in _KINDS_OF_DTYPES:
         return False
+    if isinstance(column.dtype, pandas().CategoricalDtype):
+        return True
     codes, values = distinct(name, column)
-    kind = _kind_of_values(values)
-    if kind != "categories":
-        return kind == "numbers" and isinstance(column.dtype, pandas().CategoricalDtype)
+    if _kind_of_values(values) != "categories":
+        return False
 
     texts = [str(value).strip() for value in values]
     tells = np.array([_PLACEHOLDER.fullmatch(text) is None for text in texts])
     rows = np.bincount(codes[codes >= 0]) * tells
-    for likely, pattern, remedy in (
-        ("dates", _DATE, "pandas.to_datetime and its format"),
-        ("numbers", _NUMBER, "read_csv's decimal, thousands and na_values"),
+    for likely, looks_so, remedy in (
+        (
+            "dates",
+            lambda text: _DATE.fullmatch(text) or dates.match_date(text),
+            "pandas.to_datetime and its format",
+        ),
+        ("numbers", _NUMBER.fullmatch, "read_csv's decimal, thousands and na_values"),
     ):
-        matches = np.array([pattern.fullmatch(text) is not None for text in texts])
+        matches = np.array([looks_so(text) is not None for text in texts])
         is_usual = 2 * matches.sum() >= tells.sum() or 2 * rows[matches].sum() >= rows.sum()
         if matches.any() and is_usual:
             raise ValueError(
@@ -140,8 +156,8 @@ def holds_categories(name: str, column: Any) -> bool:
 def _seconds(kind: Kind, values: Any) -> np.ndarray:
     """Seconds, since 1970 in UTC for dates. No time zone means UTC."""
     if kind == "dates":
-        dates = pandas().DatetimeIndex(pandas().to_datetime(values, utc=True, format="ISO8601"))
-        spans = dates.tz_localize(None).to_numpy() - np.datetime64(0, "s")
+        index = pandas().DatetimeIndex(pandas().to_datetime(values, utc=True, format="ISO8601"))
+        spans = index.tz_localize(None).to_numpy() - np.datetime64(0, "s")
     else:
         spans = pandas().TimedeltaIndex(pandas().to_timedelta(values)).to_numpy()
     # Whole seconds apart from the rest, so that every unit rounds alike.
@@ -153,16 +169,44 @@ def _seconds(kind: Kind, values: Any) -> np.ndarray:
 def _as_time(value: Any) -> Any:
     if isinstance(value, pandas().Period):
         return value.start_time
-    return str(value).strip() if isinstance(value, (str, datetime.time)) else value
+    return str(value) if isinstance(value, datetime.time) else value
 
 
-def to_numbers(name: str, column: Any) -> tuple[Kind, np.ndarray]:
-    """Return what a column holds, and its values as float64. Raises if it holds text."""
+def _as_dates(
+    name: str, codes: np.ndarray, values: np.ndarray, order: dates.Order | None
+) -> tuple[list[Any], dates.Order | None]:
+    matches = [
+        dates.match_date(v) if isinstance(v, str) and not dates.ISO.fullmatch(v) else None
+        for v in values
+    ]
+    try:
+        order = dates.settle_order(
+            filter(None, matches), order, lambda text: _cite(codes, values, [*values].index(text))
+        )
+    except ValueError as error:
+        raise ValueError(
+            f"column {name!r} holds dates, of which {error}: convert it with pandas.to_datetime "
+            "and its format"
+        ) from None
+    pairs = zip(values, matches, strict=True)
+    return [dates.in_iso_form(parts, order) if parts else value for value, parts in pairs], order
+
+
+class Reading(NamedTuple):
+    """What a column holds, its values as float64, and the order of day and month in its text."""
+
+    kind: Kind
+    numbers: np.ndarray
+    order: dates.Order | None = None
+
+
+def to_numbers(name: str, column: Any, order: dates.Order | None = None) -> Reading:
+    """Read a column, whose dates are known to have `order`, if given. Raises if it holds text."""
     kind = _KINDS_OF_DTYPES.get(column.dtype.kind)
     if kind == "numbers":
-        return kind, column.to_numpy(np.float64, na_value=np.nan)
+        return Reading(kind, column.to_numpy(np.float64, na_value=np.nan))
     if kind is not None:
-        return kind, _seconds(kind, column)
+        return Reading(kind, _seconds(kind, column))
 
     codes, values = distinct(name, column)
     kind = _kind_of_values(values)
@@ -171,8 +215,9 @@ def to_numbers(name: str, column: Any) -> tuple[Kind, np.ndarray]:
             f"column {name!r} must hold numbers or dates, got text such as "
             f"{_culprit(codes, values)}"
         )
+    times, order = _as_dates(name, codes, values, order) if kind == "dates" else (values, None)
     try:
-        converted = values if kind == "numbers" else _seconds(kind, [*map(_as_time, values)])
+        converted = values if kind == "numbers" else _seconds(kind, [*map(_as_time, times)])
     except ValueError as error:
         raise ValueError(f"column {name!r} holds an impossible date: {error}") from None
-    return kind, np.append(converted.astype(np.float64), np.nan)[codes]
+    return Reading(kind, np.append(converted.astype(np.float64), np.nan)[codes], order)
