@@ -12,6 +12,7 @@ from mlfast.ops.checks import check_count, check_values
 
 KINDS = ("bernoulli", "gaussian", "potts")
 _LINEAR_ABOVE = 40  # where softplus(x) = x in float64; torch's default of 20 suits float32 only
+_ROUNDING = 1e-3  # past [0, 1]; a float32 scaler leaves this of a column far from 0
 
 
 def softplus(x: Tensor) -> Tensor:
@@ -44,7 +45,7 @@ class Units(NamedTuple):
         if self.kind == "gaussian":
             check_values(lowest.isfinite() & highest.isfinite(), f"{name} must be finite")
         elif self.kind == "potts":
-            is_one_hot = (lowest >= 0) & (
+            is_one_hot = (lowest >= -_ROUNDING) & (
                 (self.groups(values.detach()).sum(-1) - 1).abs().amax() < 1e-2
             )
             check_values(
@@ -52,7 +53,7 @@ class Units(NamedTuple):
             )
         else:
             check_values(
-                (lowest >= 0) & (highest <= 1),
+                (lowest >= -_ROUNDING) & (highest <= 1 + _ROUNDING),
                 f"{name} must lie in [0, 1], without NaN, for Bernoulli units: "
                 "scale it (8-bit pixels by 1 / 255), or use units='gaussian'",
             )
