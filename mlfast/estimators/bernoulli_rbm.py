@@ -1,5 +1,6 @@
 """`BernoulliRBM`, with scikit-learn's interface."""
 
+import time
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -24,17 +25,26 @@ def _generator(random: np.random.RandomState) -> torch.Generator:
     return torch.Generator().manual_seed(int(random.randint(2**31)))
 
 
+def _sample(senders: Tensor, weight: Tensor, bias: Tensor, generator: torch.Generator) -> Tensor:
+    """One layer's states, given the other's."""
+    means = linear(senders, weight, bias).sigmoid_()
+    return (torch.rand(means.shape, generator=generator).to(means) < means).to(means)
+
+
 class BernoulliRBM(Transformer):
     """An RBM trained by persistent contrastive divergence, with scikit-learn's parameters.
 
-    Unlike scikit-learn's, it refuses values outside [0, 1]. For more control see `models.RBM`.
+    Unlike scikit-learn's, it refuses to train or sample on values that lie outside [0, 1] by more
+    than rounding. For more control see `models.RBM`.
 
     Attributes
     ----------
     components_ : array of shape (n_components, n_features)
     intercept_hidden_, intercept_visible_ : array
+    h_samples_ : array of shape (batch_size, n_components)
+        The hidden states of the persistent chains, from which `partial_fit` goes on.
     v_samples_ : array of shape (batch_size, n_features)
-        The persistent chains.
+        The visible states from which those were drawn.
 
     Examples
     --------
@@ -66,13 +76,13 @@ class BernoulliRBM(Transformer):
     def fit(self, X: Any, y: Any = None) -> Self:
         """Train for `n_iter` passes over `X`, in its order. Bad input changes nothing."""
         table = self._read_for_training(X, is_first=True)
-        self._train(table, self.batch_size, self.n_iter)
+        self._train(table, self.batch_size, self.n_iter, self.verbose)
         return self
 
     def partial_fit(self, X: Any, y: Any = None) -> Self:
         """Take one step, with all of `X` as the batch."""
         table = self._read_for_training(X, is_first=not hasattr(self, "components_"))
-        self._train(table, table.n, 1)
+        self._train(table, table.n, passes=1, verbose=0)
         return self
 
     def transform(self, X: Any) -> Any:
@@ -92,33 +102,43 @@ class BernoulliRBM(Transformer):
 
     def score_samples(self, X: Any) -> Any:
         """Estimate each row's pseudo-likelihood from one unit, chosen at random."""
-        table, scores = self._read(X), []
-        generator, parameters = (
-            _generator(check_random_state(self.random_state)),
-            self._parameters(table),
-        )
+        table = self._read(X)
+        return table.like(self._scores(table, self._parameters(table)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "v_samples_" in state and "h_samples_" not in state:  # as in files of format 1
+            arrays = self.v_samples_, self.components_, self.intercept_hidden_
+            visible, weight, bias = (as_tensor("parameter", x) for x in arrays)
+            self.h_samples_ = _sample(visible, weight, bias, torch.Generator()).numpy()
+
+    def _scores(self, table: Table, parameters: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        generator, scores = _generator(check_random_state(self.random_state)), []
         for rows in table.blocks():
             unit = torch.randint(table.d, (len(rows), 1), generator=generator).to(table.device)
             flipped = rows.scatter(1, unit, 1 - rows.gather(1, unit))
             gap = ops.free_energy(flipped, *parameters) - ops.free_energy(rows, *parameters)
             scores.append(table.d * torch.nn.functional.logsigmoid(gap))
-        return table.like(torch.cat(scores))
+        return torch.cat(scores)
 
-    def _table(self, X: Any) -> Table:
+    def _read(self, X: Any) -> Table:
+        """Any finite values will do, as a scaler maps unseen rows past [0, 1]."""
+        check_is_fitted(self)
+        table = Table(X)
+        for rows in table.blocks():
+            table.require_finite(rows.detach())
+        validate_data(self, X, reset=False, skip_check_array=True)
+        return table
+
+    def _training_table(self, X: Any) -> Table:
         table = Table(X)
         for rows in table.blocks():
             BERNOULLI.check_values("X", rows)
         return table
 
-    def _read(self, X: Any) -> Table:
-        check_is_fitted(self)
-        table = self._table(X)
-        validate_data(self, X, reset=False, skip_check_array=True)
-        return table
-
     def _read_for_training(self, X: Any, is_first: bool) -> Table:
         self._validate_params()
-        table = self._table(X)
+        table = self._training_table(X)
         validate_data(self, X, reset=is_first, skip_check_array=True)
         if is_first:
             self.random_state_ = check_random_state(self.random_state)
@@ -130,7 +150,8 @@ class BernoulliRBM(Transformer):
                 weight,
                 torch.zeros(table.d),
                 torch.zeros(self.n_components),
-                torch.full((self.batch_size, table.d), 0.5),
+                torch.zeros(self.batch_size, table.d),
+                torch.zeros(self.batch_size, self.n_components),
             )
         return table
 
@@ -142,25 +163,31 @@ class BernoulliRBM(Transformer):
         return weight, visible_bias, hidden_bias
 
     def _store(self, dtype: torch.dtype, *tensors: Tensor) -> None:
-        weight, self.intercept_visible_, self.intercept_hidden_, self.v_samples_ = (
-            x.to("cpu", dtype).numpy() for x in tensors
-        )
+        weight, *others = (x.to("cpu", dtype).numpy() for x in tensors)
+        self.intercept_visible_, self.intercept_hidden_, self.v_samples_, self.h_samples_ = others
         self.components_ = weight.T
 
-    def _train(self, table: Table, batch_size: int, passes: int) -> None:
-        from tqdm.auto import trange
-
+    def _train(self, table: Table, batch_size: int, passes: int, verbose: int) -> None:
         weight, visible_bias, hidden_bias = (x.clone() for x in self._parameters(table))
         generator = _generator(self.random_state_)
         ascent = Ascent((weight, visible_bias, hidden_bias), BERNOULLI, generator=generator)
-        chains = as_tensor("chains", self.v_samples_).to(weight, copy=True)
+        hidden = as_tensor("h_samples_", self.h_samples_).to(weight)
+        chains = _sample(hidden, weight, visible_bias, generator)
         most_rows = ascent.rows_at_once(batch_size, chains, 1)
-        for _ in trange(passes, disable=not self.verbose, unit="pass"):
+        for iteration in range(1, passes + 1):
+            start = time.perf_counter()
             for block in map(row_major, table.blocks(multiple=batch_size)):
                 for rows in torch.arange(len(block), device=block.device).split(most_rows):
                     sizes = even_sizes(len(rows), batch_size)
                     ascent.run(block.detach(), None, rows, sizes, chains, 1, self.learning_rate)
-        self._store(table.dtype, *ascent.parameters, chains)
+            if verbose:
+                score = self._scores(table, ascent.parameters).mean()
+                print(
+                    f"[{type(self).__name__}] Iteration {iteration}, "
+                    f"pseudo-likelihood = {score:.2f}, time = {time.perf_counter() - start:.2f}s"
+                )
+        hidden = _sample(chains, weight.T, hidden_bias, generator)
+        self._store(table.dtype, *ascent.parameters, chains, hidden)
 
     @property
     def _n_features_out(self) -> int:
