@@ -3,14 +3,20 @@ VENV ?= .venv
 REPORT ?= build/gpu-report.md
 MINUTES ?= 8
 BIN := $(VENV)/bin
+# The one that comes with the oldest torch in pyproject.toml.
+OLDEST_TRITON := 3.6.0
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -p no:benchmark
 
-.PHONY: demo test lint docs benchmark sweep install-check gpu-check
+.PHONY: demo test test-oldest-triton lint docs benchmark sweep install-check gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/mlfast demo --out plots
 
 test: $(VENV)/installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -p no:benchmark
+	$(PYTEST)
+
+test-oldest-triton: $(VENV)/triton-$(OLDEST_TRITON)
+	PYTHONPATH="$(abspath $<)" $(PYTEST) tests/gpu/triton/test_compilation.py -k test_any
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check
@@ -42,3 +48,6 @@ $(VENV)/installed: pyproject.toml CMakeLists.txt $(wildcard csrc/* csrc/*/*)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
+
+$(VENV)/triton-%: | $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ triton==$*

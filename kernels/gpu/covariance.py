@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlfast.kernels.gpu.constants import constants
+from mlfast.kernels.gpu.constants import SEAL, constants
 from mlfast.kernels.gpu.products import precise_cross_product
 from mlfast.kernels.sizes import ceil_div, round_up
 
@@ -45,6 +45,7 @@ class _Data(NamedTuple):
     origin_strides: tuple[int, ...]
     divisors: tl.tensor  # (batch,)
     divisor_stride: int
+    seal: tl.constexpr = SEAL
 
 
 class _Sizes(NamedTuple):

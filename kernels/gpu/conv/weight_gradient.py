@@ -10,6 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from mlfast.kernels.gpu.constants import SEAL
 from mlfast.kernels.gpu.conv.activation import load_gradient_of_sums
 from mlfast.kernels.gpu.conv.images import Images, Pixel, Tap, store
 from mlfast.kernels.gpu.conv.patches import Layer, Tile, load_patches, tap_at
@@ -25,6 +26,7 @@ class Sums(NamedTuple):
     mask: Images | None
     rows: int
     columns: int
+    seal: tl.constexpr = SEAL
 
 
 class Shares(NamedTuple):

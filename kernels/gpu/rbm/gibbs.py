@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mlfast.kernels.gpu.constants import constants
+from mlfast.kernels.gpu.constants import SEAL, constants
 from mlfast.kernels.gpu.products import PARTS, dot
 from mlfast.kernels.gpu.rbm import tickets, units
 from mlfast.kernels.gpu.rbm.matrices import (
@@ -49,6 +49,7 @@ class _Layer(NamedTuple):
     weight: Parts  # (senders, units)
     bias: Matrix  # (1, units)
     out: Matrix  # (chains, units)
+    seal: tl.constexpr = SEAL
 
 
 class _Chains(NamedTuple):
@@ -57,6 +58,7 @@ class _Chains(NamedTuple):
     beta: Matrix  # (chains, 1); no rows if all are 1
     keys: Matrix | None  # (chains, visible units), for Potts units
     seed: tl.tensor
+    seal: tl.constexpr = SEAL
 
 
 class _Tile(NamedTuple):

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mlfast.kernels.gpu.constants import SEAL
 from mlfast.kernels.gpu.products import PARTS, split
 from mlfast.kernels.sizes import round_up
 
@@ -19,6 +20,7 @@ class Matrix(NamedTuple):
     data: tl.tensor
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    seal: tl.constexpr = SEAL
 
 
 class Parts(NamedTuple):
@@ -26,6 +28,7 @@ class Parts(NamedTuple):
 
     data: tl.tensor
     strides: tuple[int, ...]  # of part, row and column
+    seal: tl.constexpr = SEAL
 
 
 def as_matrix(tensor: Tensor) -> Matrix:
