@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 OURS = "mlfast"
 _ROUNDS = 5
 _TURN_SECONDS = 0.1
+_MOST_HELD, _NEW_SHARE = 20, 0.9
 PAUSE_SECONDS = 0.15  # a thread pool spins after its work, which would slow the next contender
 
 
@@ -24,6 +25,7 @@ def same_values(tolerance=1e-4):
     def agree(ours, theirs):
         for pair in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):
             left, right = (torch.as_tensor(value).detach().double() for value in pair)
+            assert left.shape == right.shape
             assert (left - right).norm() <= tolerance * right.norm()
 
     return agree
@@ -59,6 +61,34 @@ class Meter(NamedTuple):
 
 
 CPU = Meter(lambda run: functools.partial(_turn, run), peak_memory)
+
+
+def first_calls(result_bytes):
+    """A meter of calls that get new memory from the system for a result of this size.
+
+    mlfast and Polars write a repeated call's result where the last one was. So results are held,
+    until a call has raised the resident memory by most of its own. Linux only.
+    """
+
+    def measure(run):
+        held = []
+        for _ in range(_MOST_HELD):
+            before, start = resident_bytes("VmRSS"), time.perf_counter()
+            held.append(run())
+            seconds, rise = time.perf_counter() - start, resident_bytes("VmRSS") - before
+            if rise > _NEW_SHARE * result_bytes:
+                return seconds, held
+        raise RuntimeError(f"{_MOST_HELD} calls found memory that was already there")
+
+    def turn(run):
+        time.sleep(PAUSE_SECONDS)
+        return measure(run)[0]
+
+    def memory(run):
+        _, _held = measure(run)
+        return peak_memory(run)
+
+    return Meter(lambda run: functools.partial(turn, run), memory)
 
 
 def race(

@@ -2,8 +2,8 @@
 
 Usage: python -m benchmarks.sweep [--seed 0] [--draws 10] [--only NAME]
 
-Each case is timed with one thread and with all. `--splits` times nothing, and reports instead how
-evenly our kernels' tasks would fill 16 and 64 threads.
+Each case's results are compared, and it is then timed once with one thread and once with all.
+`--splits` times nothing, and reports how evenly our kernels' tasks would fill 16 and 64 threads.
 """
 
 import argparse
@@ -22,8 +22,8 @@ from benchmarks.sweep_cases import CASES, ESTIMATORS
 from mlfast.kernels.cpu import threads
 from mlfast.kernels.sizes import ceil_div
 
-SLOWEST_RATIO = 0.95  # for calls over a millisecond
-MOST_OVERHEAD = 25e-6  # for tiny calls
+SLOWEST_RATIO = 0.95
+MOST_OVERHEAD = 25e-6  # where the peer's call is tiny
 _TINY = 100e-6
 _SECONDS = 0.25
 
@@ -42,9 +42,7 @@ def _medians(runs, pause):
 
 
 def _misses(ours, theirs):
-    if ours > 1e-3:
-        return theirs / ours < SLOWEST_RATIO
-    return theirs < _TINY and ours - theirs > MOST_OVERHEAD
+    return ours - theirs > MOST_OVERHEAD if theirs < _TINY else theirs / ours < SLOWEST_RATIO
 
 
 def _cases(name, seed, draws):
@@ -57,7 +55,11 @@ def _cases(name, seed, draws):
 def time_cases(name, seed, draws):
     """Print each miss, and return the interface's row of the table."""
     ratios, overheads, memory, everything = [], [], [], torch.get_num_threads()
-    for label, *runs in _cases(name, seed, draws):
+    for label, *runs, agree in _cases(name, seed, draws):
+        try:
+            agree(*(run() for run in runs))
+        except AssertionError as error:
+            raise AssertionError(f"{name} {label}: the results differ") from error
         for count in sorted({1, everything}):
             threadpool_limits(count, "blas")
             torch.set_num_threads(count)
@@ -66,13 +68,11 @@ def time_cases(name, seed, draws):
             for run in runs:
                 run()
             ours, theirs = _medians(runs, pause)
-            if _misses(ours, theirs):  # once may be noise
-                ours, theirs = max((ours, theirs), _medians(runs, pause), key=lambda t: t[1] / t[0])
             if _misses(ours, theirs):
                 print(
                     f"{name} {label}, {count} thread(s): {1e3 * ours:.3f} / {1e3 * theirs:.3f} ms"
                 )
-            ratios += [theirs / ours] * (max(ours, theirs) > 1e-3)
+            ratios += [theirs / ours] * (theirs >= _TINY or ours > 1e-3)
             overheads += [ours - theirs] * (theirs < _TINY)
         if ours > 0.02:
             memory.append(max(peak_memory(runs[0]), 2**24) / max(peak_memory(runs[1]), 2**24))
@@ -103,7 +103,7 @@ def _usable_share(run, count):
 def split_cases(name, seed, draws):
     """Print each poor split, and return the interface's row of the table."""
     shares = {16: [], 64: []}
-    for label, ours, _ in _cases(name, seed, draws):
+    for label, ours, *_ in _cases(name, seed, draws):
         for count, found in shares.items():
             if (share := _usable_share(ours, count)) < 0.5:
                 print(f"{name} {label}: keeps {share:.0%} of {count} threads busy")

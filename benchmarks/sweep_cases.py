@@ -1,6 +1,7 @@
 """The sweep's random inputs. A case takes a generator and a scale from 0 to 1.
 
-It returns a label, our call, and the same work in stock PyTorch or scikit-learn.
+It returns a label, our call, the same work in stock PyTorch or scikit-learn, and an `agree` for
+the results of their first calls.
 """
 
 import copy
@@ -14,9 +15,16 @@ from sklearn import decomposition, impute, neural_network, preprocessing
 from torch import nn
 
 import mlfast
-from benchmarks.training.test_trainer import stock_layers, tuned_loops, with_trainer
+from benchmarks import checks
+from benchmarks.ops.test_gibbs import stock_free_energy
+from benchmarks.race import same_values
+from benchmarks.training.test_trainer import same_training, stock_layers, tuned_loops, with_trainer
 from mlfast import ops
 from mlfast.cli import stock
+from mlfast.preprocessing import Imputer, MinMaxScaler, StandardScaler
+
+_FEWEST_CHAINS = 64  # that a comparison of samples needs
+_NEAR = 1e-2  # for gradients, which rounding moves at a kink or between close eigenvalues
 
 
 def _size(rng, low, high):
@@ -32,18 +40,35 @@ def _dtype(rng):
     return rng.choice([torch.float32] * 4 + [torch.float64])
 
 
-def _passes(rng, label, tensors, *functions):
-    """Forward alone, or with the gradients of all `tensors`."""
-    label += f", {str(tensors[0].dtype).removeprefix('torch.')}"
-    if rng.random() < 0.5:
-        return label, *(functools.partial(function, *tensors) for function in functions)
-    tensors = [tensor.requires_grad_() for tensor in tensors]
-    cotangent = torch.randn_like(functions[0](*tensors))
+def _passes(rng, label, tensors, ours, theirs, align=None, tolerance=1e-4):
+    """Forward alone, or with the gradients of all `tensors`.
 
-    def both(function):
+    `align(our result, their result)` gives a linear map of theirs to our order and signs.
+    """
+    label += f", {str(tensors[0].dtype).removeprefix('torch.')}"
+    results = ours(*tensors), theirs(*tensors)
+    aligned, back = torch.func.vjp(align(*results) if align else torch.clone, results[1])
+    if rng.random() < 0.5:
+        runs = (functools.partial(function, *tensors) for function in (ours, theirs))
+        return label, *runs, lambda result, _: same_values(tolerance)(result, aligned)
+    tensors = [tensor.requires_grad_() for tensor in tensors]
+    cotangent = torch.randn_like(results[0])
+
+    def both(function, cotangent):
         return lambda: torch.autograd.grad(function(*tensors), tensors, cotangent)
 
-    return f"{label}, with backward", *map(both, functions)
+    runs = both(ours, cotangent), both(theirs, back(cotangent)[0] if align else cotangent)
+    return f"{label}, with backward", *runs, same_values(_NEAR)
+
+
+def _same_signs(ours, theirs, axis=-2):
+    signs = (ours * theirs).sum(axis, keepdim=True).sign()
+    return lambda vectors: vectors * signs
+
+
+def _largest_first(ours, theirs):
+    signed = _same_signs(ours, theirs.flip(-2), axis=-1)
+    return lambda rows: signed(rows.flip(-2))
 
 
 def _convolution(axes, is_fused, rng, scale):
@@ -101,7 +126,8 @@ def _stock_covariance(x):
 
 def _covariance(rng, scale):
     label, x = _observations(rng, scale, 1e10, 1500)
-    return _passes(rng, label, (x,), ops.covariance, _stock_covariance)
+    # The peer's float32 sums lose digits over a million rows.
+    return _passes(rng, label, (x,), ops.covariance, _stock_covariance, tolerance=1e-3)
 
 
 def _pca(rng, scale):
@@ -111,14 +137,15 @@ def _pca(rng, scale):
     def theirs(x):
         return torch.linalg.eigh(_stock_covariance(x))[1][..., -k:].mT
 
-    return _passes(rng, f"{label}, k={k}", (x,), lambda x: ops.pca(x, k)[0], theirs)
+    label += f", k={k}"
+    return _passes(rng, label, (x,), lambda x: ops.pca(x, k)[0], theirs, _largest_first, _NEAR)
 
 
-def _symmetric(ours, theirs, rng, scale):
+def _symmetric(ours, theirs, rng, scale, **comparison):
     work = _budget(scale, 5e7)
     n = _size(rng, 2, work**0.35)
     a = torch.randn(max(1, int(work / (n + 8) ** 3)), n, 2 * n, dtype=_dtype(rng))
-    return _passes(rng, f"{len(a)} of {n}×{n}", (a @ a.mT / n,), ours, theirs)
+    return _passes(rng, f"{len(a)} of {n}×{n}", (a @ a.mT / n,), ours, theirs, **comparison)
 
 
 def _stock_function(function, matrix):
@@ -145,31 +172,45 @@ def _gibbs(rng, scale):
     steps = _size(rng, 1, min(count, 100))
     arguments = _states(count // steps, density, parameters[0]), *parameters, steps
     label += f", {count // steps} chains × {steps}, {parameters[0].dtype}"
-    return label, lambda: ops.gibbs(*arguments), lambda: stock.gibbs(*arguments)
+    runs = lambda: ops.gibbs(*arguments)[0], lambda: stock.gibbs(*arguments)
+
+    def agree(*firsts):
+        more = range(_FEWEST_CHAINS // len(arguments[0]))
+        pooled = (
+            torch.cat([v, *(run() for _ in more)]) for v, run in zip(firsts, runs, strict=True)
+        )
+        checks.same_chains(arguments[0].repeat(1 + len(more), 1), *parameters)(*pooled)
+
+    return label, *runs, agree
 
 
 def _free_energy(rng, scale):
     label, rows, density, parameters = _machine(rng, scale, 3e9)
     v = _states(rows, density, parameters[0])
+    functions = (functools.partial(f, v) for f in (ops.free_energy, stock_free_energy))
+    return _passes(rng, f"{label}, {rows} rows", parameters, *functions)
 
-    def theirs(w, b, c):
-        return -(v @ b) - F.softplus(torch.addmm(c, v, w)).sum(1)
 
-    return _passes(
-        rng, f"{label}, {rows} rows", parameters, functools.partial(ops.free_energy, v), theirs
-    )
+def _reconstruction_error(data, parameters):
+    w, b, c = (torch.as_tensor(part).to(data) for part in parameters)
+    return (((data @ w + c).sigmoid() @ w.T + b).sigmoid() - data).square().mean()
 
 
 def _rbm_fit(rng, scale):
     label, rows, density, (weight, *_) = _machine(rng, 0.5 + scale / 2, 1e9)
     batch = _size(rng, 8, 512)
-    data, rbm = _states(min(rows, 100 * batch), density, weight), mlfast.models.RBM(*weight.shape)
+    # Units differ in how often they are on, so that there is something to learn.
+    data = _states(min(rows, 100 * batch), density * 2 * torch.rand(len(weight)), weight)
+    rbm = mlfast.models.RBM(*weight.shape).to(weight)
     settings = {"epochs": 2, "batch_size": batch, "lr": 0.01, "steps": rng.choice([1, 1, 5])}
-    parameters = [parameter.detach().clone() for parameter in rbm.to(weight).parameters()]
+    start = [parameter.detach().clone() for parameter in rbm.parameters()]
+    parameters = copy.deepcopy(start)
+    agree = checks.same_progress(functools.partial(_reconstruction_error, data), start, 0.5)
     return (
         f"{label}, {len(data)} rows, {settings}, {weight.dtype}",
         lambda: rbm.fit(data, **settings, progress=False),
         lambda: stock.train_rbm(data, *parameters, **settings),
+        lambda *_: agree(rbm.parameters(), parameters),
     )
 
 
@@ -192,13 +233,16 @@ def _fuse(rng, scale):
     def step(model):
         return lambda: torch.autograd.grad(model(x).sum(), list(model.parameters()))
 
-    return label, step(mlfast.fuse(model)), step(model)
+    def agree(*gradients):  # as one vector, since a bias before a norm has only rounding for one
+        same_values(_NEAR)(*(torch.cat([*map(torch.flatten, parts)]) for parts in gradients))
+
+    return label, step(mlfast.fuse(model)), step(model), agree
 
 
 def _freeze(rng, scale):
     label, model, x = _stock_network(rng, scale)
     models = mlfast.freeze(model), model.eval()
-    return label, *(torch.no_grad()(functools.partial(model, x)) for model in models)
+    return label, *(torch.no_grad()(functools.partial(model, x)) for model in models), same_values()
 
 
 def _trainer(kind, rng, scale):
@@ -209,7 +253,7 @@ def _trainer(kind, rng, scale):
             min(batch, 64),
         )
         settings = shape, tuple(_size(rng, 4, 8 + 60 * scale) for _ in range(2)), 64, classes
-        ours, theirs = mlfast.models.CNN(*settings), stock.cnn(*settings)
+        theirs = stock_layers(ours := mlfast.models.CNN(*settings))
     else:
         settings = [_size(rng, 4, 8 + 1500 * scale) for _ in range(rng.randint(1, 3))]
         shape, ours = settings[:1], mlfast.models.MLP(settings[0], settings[1:], classes)
@@ -225,28 +269,60 @@ def _trainer(kind, rng, scale):
         f"{settings}, {classes} classes, batch {batch}, {x.dtype}",
         lambda: with_trainer(ours, (x, y), 2, batch),
         tuned_loops(theirs, x, y, 2, batch)["torch"],
+        same_training(theirs, x, y, 0.5),
     )
 
 
-def _estimator(ours, theirs, most, tallest, rng, scale, has_components=True):
+def _table(rng, scale, most, tallest, has_components=True, multiple=1):
+    """A label, uniform values, and the estimator's arguments."""
     work = _budget(scale, most)
     d = _size(rng, 3, min(2000, work**0.45))
     n = max(12, int(min(tallest, 2e7 / d, work / d ** (2 if has_components else 1))))
-    table = torch.rand(n, d, dtype=_dtype(rng)).numpy().copy(rng.choice("CCF"))
-    arguments = [_size(rng, 1, min(n, d) - 1)] if has_components else []
+    table = torch.rand(n - n % multiple, d, dtype=_dtype(rng)).numpy().copy(rng.choice("CCF"))
+    arguments = [_size(rng, 1, min(table.shape) - 1)] if has_components else []
     label = f"{table.shape} {table.dtype}{', by columns' * table.flags.fortran} {arguments}"
-    return label, *(
-        functools.partial(kind(*arguments).fit_transform, table) for kind in (ours, theirs)
+    return label, table, arguments
+
+
+def _fits(table, *estimators):
+    return (functools.partial(estimator.fit_transform, table) for estimator in estimators)
+
+
+def _projection(name, settings, exact_solver, most, tallest, rng, scale):
+    label, table, (k,) = _table(rng, scale, most, tallest)
+    ours, theirs = (
+        functools.partial(getattr(kind, name), k, **settings) for kind in (mlfast, decomposition)
     )
 
+    def agree(scores, _):
+        """With the peer's exact solver, as its default may not be, and up to a rotation."""
+        exact = theirs(**exact_solver).fit_transform(table.astype(float))
+        probes = torch.randn(len(table), 8).numpy()
+        same_values(_NEAR)(*(s @ (s.T @ probes) for s in (scores, exact)))
 
-def _columnwise(name, theirs):
-    ours = getattr(mlfast.preprocessing, name)
-    return functools.partial(_estimator, ours, theirs, 2e7, 1e7, has_components=False)
+    return label, *_fits(table, ours(), theirs()), agree
 
 
-def _with(kind, **settings):
-    return functools.partial(kind, **settings)
+def _bernoulli_rbm(rng, scale):
+    # Whole batches, as scikit-learn weighs a shorter one differently.
+    label, table, (k,) = _table(rng, scale, 1e8, 2000, multiple=10)
+    table **= 3  # a mean far from the ½ of an untrained machine
+    estimators = [kind.BernoulliRBM(k, n_iter=1) for kind in (mlfast, neural_network)]
+    error = functools.partial(_reconstruction_error, torch.from_numpy(table))
+    untrained = [torch.zeros(size) for size in ((table.shape[1], k), table.shape[1], k)]
+
+    def agree(*_):
+        fitted = ((e.components_.T, e.intercept_visible_, e.intercept_hidden_) for e in estimators)
+        checks.same_progress(error, untrained, 0.5)(*fitted)
+
+    return label, *_fits(table, *estimators), agree
+
+
+def _columnwise(ours, theirs, rng, scale, missing=0.0):
+    label, table, _ = _table(rng, scale, 2e7, 1e7, has_components=False)
+    table[(torch.rand(table.shape) < missing).numpy()] = math.nan
+    # scikit-learn sums millions of float32 values in float32.
+    return label, *_fits(table, ours(), theirs()), same_values(1e-3)
 
 
 _ON_TORCH = {
@@ -256,7 +332,11 @@ _ON_TORCH = {
     "linear_relu": _linear_relu,
     "covariance": _covariance,
     "eigh": functools.partial(
-        _symmetric, lambda a: ops.eigh(a)[1], lambda a: torch.linalg.eigh(a)[1]
+        _symmetric,
+        lambda a: ops.eigh(a)[1],
+        lambda a: torch.linalg.eigh(a)[1],
+        align=_same_signs,
+        tolerance=_NEAR,
     ),
     "eigvalsh": functools.partial(_symmetric, ops.eigvalsh, torch.linalg.eigvalsh),
     **{
@@ -266,7 +346,11 @@ _ON_TORCH = {
             ("invsqrtm", ops.invsqrtm, torch.rsqrt),
             ("logm", ops.logm, torch.log),
             ("expm", ops.expm, torch.exp),
-            ("clamp_eigenvalues", _with(ops.clamp_eigenvalues, min=1), _with(torch.clamp, min=1)),
+            (
+                "clamp_eigenvalues",
+                functools.partial(ops.clamp_eigenvalues, min=1),
+                functools.partial(torch.clamp, min=1),
+            ),
         )
     },
     "pca": _pca,
@@ -278,21 +362,13 @@ _ON_TORCH = {
     **{f"Trainer/{kind}": functools.partial(_trainer, kind) for kind in ("MLP", "CNN", "other")},
 }
 ESTIMATORS = {
-    "PCA": functools.partial(_estimator, mlfast.PCA, decomposition.PCA, 5e9, 1e6),
+    "PCA": functools.partial(_projection, "PCA", {}, {"svd_solver": "full"}, 5e9, 1e6),
     "KernelPCA": functools.partial(
-        _estimator,
-        *(_with(kind.KernelPCA, kernel="rbf") for kind in (mlfast, decomposition)),
-        1e7,
-        1200,
+        _projection, "KernelPCA", {"kernel": "rbf"}, {"eigen_solver": "dense"}, 1e7, 1200
     ),
-    "BernoulliRBM": functools.partial(
-        _estimator,
-        *(_with(kind.BernoulliRBM, n_iter=1) for kind in (mlfast, neural_network)),
-        1e8,
-        2000,
-    ),
-    "StandardScaler": _columnwise("StandardScaler", preprocessing.StandardScaler),
-    "MinMaxScaler": _columnwise("MinMaxScaler", preprocessing.MinMaxScaler),
-    "Imputer": _columnwise("Imputer", impute.SimpleImputer),
+    "BernoulliRBM": _bernoulli_rbm,
+    "StandardScaler": functools.partial(_columnwise, StandardScaler, preprocessing.StandardScaler),
+    "MinMaxScaler": functools.partial(_columnwise, MinMaxScaler, preprocessing.MinMaxScaler),
+    "Imputer": functools.partial(_columnwise, Imputer, impute.SimpleImputer, missing=0.05),
 }
 CASES = _ON_TORCH | ESTIMATORS

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from benchmarks.checks import same_chains
 from benchmarks.gpu.meters import DEVICE, GRAPHED
-from benchmarks.ops.test_gibbs import compiled_gibbs, same_activity
+from benchmarks.ops.test_gibbs import compiled_gibbs
 from benchmarks.race import OURS, race
 from mlfast import ops
 
@@ -17,4 +18,5 @@ def test_gibbs(benchmark, chains, steps, target):
     compiled = compiled_gibbs()
     contenders = {OURS: lambda: ops.gibbs(*arguments)[0], "compiled": lambda: compiled(*arguments)}
     work = f"gibbs, 784×500, {chains:,} chains × {steps}"
-    race(benchmark, "gibbs", work, contenders, same_activity, target=target, meter=GRAPHED)
+    agree = same_chains(*arguments[:-1])
+    race(benchmark, "gibbs", work, contenders, agree, target=target, meter=GRAPHED)

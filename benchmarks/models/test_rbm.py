@@ -8,12 +8,17 @@ from learnergy.models import bernoulli
 from sklearn import neural_network
 
 import mlfast
+from benchmarks.checks import same_progress
 from benchmarks.ops.test_gibbs import compiled_gibbs, numpy_gibbs
 from benchmarks.race import OURS, race, same_values
 from mlfast.cli import stock
 from mlfast.models import RBM
 
 BATCH, LR = 64, 0.05
+
+
+def reconstruction_error(data, rbm):
+    return (rbm.reconstruct(data) - data).square().mean()
 
 
 def numpy_update(v, fantasy, w, b, c, lr):
@@ -63,7 +68,12 @@ def test_rbm_fit(benchmark, mnist, binary_mnist, work, is_grey, method, steps, t
 
     def trained(train):
         train(rbm := copy.deepcopy(start))
-        return (rbm.reconstruct(data[:500]) - data[:500]).square().mean()
+        return rbm
+
+    def agree(ours, theirs):
+        error = functools.partial(reconstruction_error, data[:5000])
+        same_values(0.1)(error(ours), error(theirs))
+        same_progress(error, start, 0.5)(ours, theirs)
 
     trainers = {
         OURS: lambda rbm: rbm.fit(data, **settings, progress=False),
@@ -78,7 +88,7 @@ def test_rbm_fit(benchmark, mnist, binary_mnist, work, is_grey, method, steps, t
         "rbm",
         f"RBM.fit, 784×256, {work}",
         {name: functools.partial(trained, train) for name, train in trainers.items()},
-        same_values(0.1),
+        agree,
         target=target,
         rounds=3 if steps == 1 else 1,
     )

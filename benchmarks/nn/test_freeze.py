@@ -93,6 +93,9 @@ def test_fused_model(benchmark):
             mlfast.fuse(channels_last(copy.deepcopy(model))), channels_last(x), labels
         ),
         "torch NHWC": training_step(channels_last(copy.deepcopy(model)), channels_last(x), labels),
+        "compiled": training_step(
+            torch.compile(channels_last(copy.deepcopy(model))), channels_last(x), labels
+        ),
         "torch NCHW": training_step(model, x, labels),
     }
     race(

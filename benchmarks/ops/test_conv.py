@@ -87,6 +87,7 @@ def both_passes(function, tensors, cotangent, layout):
 def test_conv_forward(benchmark, layer, layout):
     tensors = layer.tensors()
     contenders = {f"torch {name}": forward_pass(layer.stock, tensors, name) for name in LAYOUTS}
+    contenders["compiled"] = forward_pass(torch.compile(layer.stock), tensors, "NHWC")
     contenders["fused oneDNN"] = fused_onednn(layer, tensors)
     contenders[OURS] = forward_pass(layer.ours, tensors, layout)
     work, target = f"conv forward, {layer}, {layout}", 2 if layer == SET_A[1] else None
@@ -128,12 +129,17 @@ def test_conv_training_of_other_layers(benchmark, kind):
     ours, stock, input_shape, weight_shape, options = OTHER_LAYERS[kind]
     tensors = torch.randn(input_shape), torch.randn(weight_shape), torch.randn(weight_shape[0])
     cotangent = torch.randn_like(stock(*tensors, **options))
+
+    def theirs(*inputs):
+        return stock(*inputs, **options).relu_()
+
     contenders = {
         OURS: both_passes(lambda *inputs: ours(*inputs, **options), tensors, cotangent, "NHWC"),
-        "torch": both_passes(
-            lambda *inputs: stock(*inputs, **options).relu_(), tensors, cotangent, "NHWC"
-        ),
+        "compiled": both_passes(torch.compile(theirs), tensors, cotangent, "NHWC"),
     }
+    for layout in LAYOUTS if len(input_shape) == 4 else ["NCHW"]:
+        name = f"torch {layout}" if len(input_shape) == 4 else "torch"
+        contenders[name] = both_passes(theirs, tensors, cotangent, layout)
     race(
         benchmark,
         "conv training",

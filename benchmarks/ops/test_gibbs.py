@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.checks import same_chains
 from benchmarks.race import OURS, race, same_values
 from mlfast import ops
 from mlfast.cli import stock
@@ -54,10 +55,6 @@ def numpy_gibbs(v, w, b, c, steps):
     return v
 
 
-def same_activity(ours, theirs):
-    assert float(ours.mean()) == pytest.approx(float(theirs.mean()), rel=0.1)
-
-
 @pytest.mark.parametrize(
     ("n_hidden", "chains", "steps", "target"),
     [(256, 1024, 50, 4), (256, 64, 50, 4), (500, 2000, 100, 4), (256, 64, 1, None)],
@@ -74,15 +71,16 @@ def test_gibbs_dense(benchmark):
 
 
 def race_chains(benchmark, work, arguments, target):
-    compiled, (start, weight, *_, steps) = compiled_gibbs(), arguments
+    compiled, (start, weight, *biases, steps) = compiled_gibbs(), arguments
     contenders = {
         OURS: lambda: ops.gibbs(*arguments)[0],
         "torch": lambda: stock.gibbs(*arguments),
         "compiled": lambda: compiled(*arguments),
         "NumPy": lambda: numpy_gibbs(*arguments),
     }
+    agree = same_chains(start, weight, *biases)
     flops = 4 * weight.numel() * len(start) * steps
-    race(benchmark, "gibbs", work, contenders, same_activity, target=target, flops=flops, rounds=3)
+    race(benchmark, "gibbs", work, contenders, agree, target=target, flops=flops, rounds=3)
 
 
 def stock_free_energy(v, w, b, c):

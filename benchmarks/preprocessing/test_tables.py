@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 from sklearn import compose, impute, pipeline, preprocessing
 
-from benchmarks.race import OURS, race
+from benchmarks.race import OURS, first_calls, race
 from mlfast.preprocessing import Imputer, IQRFilter, MinMaxScaler, StandardScaler, TablePreprocessor
 
 TARGET_SHAPE = (2_000_000, 50)
@@ -53,32 +53,39 @@ def same_table(ours, theirs):
     assert difference.max() < 1e-3
 
 
+def polars_peers(x, expression):
+    """Eagerly and on each engine. Polars marks a gap by null, and not by NaN."""
+    frame = pl.DataFrame(np.asarray(x), orient="row").fill_nan(None)
+
+    def on(engine):
+        return lambda: frame.lazy().select(expression).collect(engine=engine)
+
+    peers = {"Polars, in-memory engine": on("in-memory")}
+    if x.shape[1] <= 1000:  # the default engine streams, in memory that grows with this squared
+        peers |= {"Polars": lambda: frame.select(expression), "Polars, streaming": on("streaming")}
+    return peers
+
+
 def scaler_peers(name, x):
     """Each peer gets the data in its own format, made beforehand."""
     _, theirs, expression = SCALERS[name]
-    by_columns, frame = np.asfortranarray(x), pl.DataFrame(np.asarray(x), orient="row")
+    by_columns = np.asfortranarray(x)
     return {
         "scikit-learn": {
             "scikit-learn": lambda: theirs().fit_transform(x),
             "scikit-learn, column-major": lambda: theirs().fit_transform(by_columns),
         },
-        "Polars": {
-            "Polars": lambda: frame.select(expression),
-            "Polars, in-memory engine": lambda: (
-                frame.lazy().select(expression).collect(engine="in-memory")
-            ),
-            "Polars, streaming": lambda: (
-                frame.lazy().select(expression).collect(engine="streaming")
-            ),
-        },
+        "Polars": polars_peers(x, expression),
     }
 
 
 def imputer_peers(x, strategy="mean"):
     frame = pd.DataFrame(np.asfortranarray(x), copy=False)
+    statistic = getattr(COLUMNS, strategy)()
     return {
         "pandas": lambda: frame.fillna(getattr(frame, strategy)()),
         "scikit-learn": lambda: impute.SimpleImputer(strategy=strategy).fit_transform(frame),
+        **polars_peers(x, COLUMNS.fill_null(statistic)),
     }
 
 
@@ -89,6 +96,7 @@ def bounds_contenders(x):
         fitted = IQRFilter().fit(x)
         return fitted.upper_ - fitted.lower_
 
+    quartiles = COLUMNS.quantile([0.25, 0.75], "linear")
     # The bounds lie four interquartile ranges apart.
     return {
         OURS: ours,
@@ -96,6 +104,7 @@ def bounds_contenders(x):
         "scikit-learn": lambda: (
             4 * preprocessing.RobustScaler(with_centering=False).fit(frame).scale_
         ),
+        **polars_peers(x, quartiles.list.diff().list.last() * 4),
     }
 
 
@@ -106,6 +115,14 @@ def test_scaler(benchmark, name, peer, target):
     contenders = {OURS: lambda: SCALERS[name][0]().fit_transform(x), **scaler_peers(name, x)[peer]}
     work = f"{name} scaling, against {peer}"
     race(benchmark, "preprocessing tables", work, contenders, same_table, target=target)
+
+
+def test_first_scaling(benchmark):
+    x = table()
+    peers = scaler_peers("z-score", x)
+    contenders = {OURS: lambda: StandardScaler().fit_transform(x), **peers["Polars"]}
+    work, meter = "z-score scaling, against Polars, first call", first_calls(x.nbytes)
+    race(benchmark, "preprocessing tables", work, contenders, same_table, meter=meter, rounds=3)
 
 
 @pytest.mark.parametrize("form", ["row-major", "column-major"])
@@ -129,6 +146,13 @@ def test_imputer(benchmark, strategy, target):
     race(benchmark, "preprocessing tables", work, contenders, same_table, target=target)
 
 
+def test_first_imputation(benchmark):
+    x = table(missing=0.05)
+    contenders = {OURS: lambda: Imputer().fit_transform(x), **imputer_peers(x)}
+    work, meter = "mean imputation, first call", first_calls(x.nbytes)
+    race(benchmark, "preprocessing tables", work, contenders, same_table, meter=meter, rounds=3)
+
+
 def test_iqr_bounds(benchmark):
     contenders = bounds_contenders(table())
     race(benchmark, "preprocessing tables", "IQR bounds", contenders, same_table, target=4)
@@ -140,8 +164,6 @@ def test_z_score_of_other_tables(benchmark, shape, form):
     contenders = {OURS: lambda: StandardScaler().fit_transform(x)}
     for peers in scaler_peers("z-score", x).values():
         contenders |= peers
-    if shape[1] > 1000:  # the default engine streams, in memory that grows with the square of this
-        del contenders["Polars"], contenders["Polars, streaming"]
     work = "z-score, {:,} × {:,}, {}".format(*shape, form)
     race(benchmark, "preprocessing other tables", work, contenders, same_table, rounds=3)
 

@@ -7,6 +7,7 @@ import sentencepiece
 import torch
 
 from benchmarks.race import OURS, race
+from mlfast.kernels.garbage import garbage_collection_paused
 from mlfast.preprocessing import SubwordTokenizer
 
 
@@ -30,10 +31,11 @@ def test_subword_encoding(benchmark, reviews):
     theirs = sentencepiece.SentencePieceProcessor(
         model_proto=tokenizer.model_, num_threads=torch.get_num_threads()
     )
+    encode = garbage_collection_paused()(theirs.encode)  # as ours does
     contenders = {
         OURS: lambda: tokenizer.encode(texts),
-        "sentencepiece": lambda: theirs.encode(texts),
-        "sentencepiece, to arrays": lambda: theirs.encode(texts, out_type="numpy"),
+        "sentencepiece": lambda: encode(texts),
+        "sentencepiece, to arrays": lambda: encode(texts, out_type="numpy"),
     }
     work = f"subword encoding, {len(texts):,} sentences"
     race(benchmark, "preprocessing text", work, contenders, same_ids, target=0.95)

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import MNIST
 from torchvision.transforms import ToTensor
 
+from benchmarks.checks import same_progress
 from benchmarks.race import OURS, race, same_values
 from mlfast import Trainer
 from mlfast.cli import stock
@@ -21,14 +22,26 @@ def loss_of(model, x, y):
     return F.cross_entropy(model(x), y)
 
 
+def same_training(start, x, y, tolerance):
+    """An `agree` for the last epoch's loss, and the trained function from rows to logits."""
+    progress = same_progress(lambda model: loss_of(model, x, y), start, tolerance)
+
+    def agree(ours, theirs):
+        same_values(tolerance)(ours[0], theirs[0])
+        progress(ours[1], theirs[1])
+
+    return agree
+
+
 def with_trainer(start, data, epochs, batch_size=100):
-    trainer = Trainer(copy.deepcopy(start), epochs=epochs, batch_size=batch_size, progress=False)
-    return trainer.fit(data)["loss"][-1]
-
-
-def plain_loop(start, batches, epochs, loss=loss_of, fused=True):
     model = copy.deepcopy(start)
-    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+    trainer = Trainer(model, epochs=epochs, batch_size=batch_size, progress=False)
+    return trainer.fit(data)["loss"][-1], model
+
+
+def plain_loop(start, batches, epochs, loss=loss_of):
+    model = copy.deepcopy(start)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
     for _ in range(epochs):
         losses = []
         for x, y in batches():
@@ -36,7 +49,7 @@ def plain_loop(start, batches, epochs, loss=loss_of, fused=True):
             (value := loss(model, x, y)).backward()
             optimizer.step()
             losses.append(value.detach())
-    return torch.stack(losses).mean()
+    return torch.stack(losses).mean(), model
 
 
 def tuned_loops(start, x, y, epochs, batch_size=100):
@@ -52,6 +65,14 @@ def tuned_loops(start, x, y, epochs, batch_size=100):
 
 def stock_layers(model):
     """The same weights in torch's own modules."""
+    if isinstance(model, CNN):
+        channels, (hidden,), classes = map(model.config.get, ("channels", "hidden", "n_classes"))
+        theirs = stock.cnn(model.input_shape, channels, hidden, classes)
+        weights = [*model.state_dict().values()]
+        # Ours flattens its maps with the channels last.
+        weights[4] = weights[4].view(hidden, -1, channels[-1]).mT.flatten(1)
+        theirs.load_state_dict(dict(zip(theirs.state_dict(), weights, strict=True)))
+        return theirs
     if isinstance(model, MLP):
         return nn.Sequential(*model.layers)
     (linear := nn.Linear(model.in_features, model.out_features)).load_state_dict(model.state_dict())
@@ -70,32 +91,37 @@ def digits(mnist):
 def test_trainer_on_digits(benchmark, digits, work, hidden, target):
     model, epochs = MLP(784, hidden, 10) if hidden else LogisticRegression(784, 10), 5
     theirs = MLPClassifier(hidden, alpha=0, batch_size=100, max_iter=epochs)
+
+    def logits(x):
+        return torch.from_numpy(theirs.predict_proba(x.numpy())).clamp(min=1e-30).log()
+
     contenders = {
         OURS: lambda: with_trainer(model, digits, epochs),
         **tuned_loops(stock_layers(model), *digits, epochs),
-        "scikit-learn": lambda: theirs.fit(*map(torch.Tensor.numpy, digits)).loss_,
+        "scikit-learn": lambda: (theirs.fit(*map(torch.Tensor.numpy, digits)).loss_, logits),
     }
     work = f"{work}, MNIST, {epochs} epochs"
-    race(benchmark, "training", work, contenders, same_values(0.3), target=target, rounds=3)
+    agree = same_training(model, *digits, 0.3)
+    race(benchmark, "training", work, contenders, agree, target=target, rounds=3)
 
 
 def test_trainer_with_convolutions(benchmark, digits):
     x, y = digits[0][:10_000].view(-1, 1, 28, 28), digits[1][:10_000]
-    architecture = (1, 28, 28), (32, 64), 128, 10
-    model = CNN(*architecture)
+    model = CNN((1, 28, 28), (32, 64), 128, 10)
     contenders = {
         OURS: lambda: with_trainer(model, (x, y), 1),
-        **tuned_loops(stock.cnn(*architecture), x, y, 1),
+        **tuned_loops(stock_layers(model), x, y, 1),
     }
     work = "CNN 32-64-128, MNIST, 10,000 rows"
-    race(benchmark, "training", work, contenders, same_values(0.3), target=2.5, rounds=3)
+    agree = same_training(model, x, y, 0.3)
+    race(benchmark, "training", work, contenders, agree, target=2.5, rounds=3)
 
 
 def test_trainer_without_a_kernel(benchmark, digits):
     model = nn.Sequential(nn.Linear(784, 128), nn.LayerNorm(128), nn.GELU(), nn.Linear(128, 10))
     contenders = {OURS: lambda: with_trainer(model, digits, 2), **tuned_loops(model, *digits, 2)}
     work = "MLP with LayerNorm and GELU, MNIST, 2 epochs"
-    race(benchmark, "training", work, contenders, same_values(0.1), target=0.97)
+    race(benchmark, "training", work, contenders, same_training(model, *digits, 0.1), target=0.97)
 
 
 @pytest.mark.parametrize(
@@ -115,16 +141,16 @@ def test_trainer_on_dense_tables(benchmark, rows, widths, batch_size):
         **tuned_loops(stock_layers(model), x, y, 1, batch_size),
     }
     work = f"MLP {'-'.join(map(str, widths))}, {rows:,} random rows, batch {batch_size:,}"
-    race(benchmark, "training", work, contenders, same_values(0.2), rounds=3)
+    race(benchmark, "training", work, contenders, same_training(model, x, y, 0.2), rounds=3)
 
 
-def test_trainer_against_the_textbook(benchmark, mnist):
+def test_trainer_against_the_textbook(benchmark, digits):
     loader = DataLoader(MNIST(os.environ["MLFAST_DATA"], transform=ToTensor()), 100, shuffle=True)
     model = MLP(784, 128, 10)
     theirs = nn.Sequential(nn.Flatten(), *model.layers)
     contenders = {
         OURS: lambda: with_trainer(model, loader, 1),
-        "the textbook loop": lambda: plain_loop(theirs, lambda: loader, 1, fused=None),
+        "the textbook loop": lambda: plain_loop(theirs, lambda: loader, 1),
     }
     work = "MLP 784-128-10 from a DataLoader with ToTensor, 1 epoch"
-    race(benchmark, "training", work, contenders, same_values(0.1), rounds=3)
+    race(benchmark, "training", work, contenders, same_training(model, *digits, 0.1), rounds=3)

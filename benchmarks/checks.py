@@ -1,0 +1,65 @@
+"""Checks of results that differ by chance or by convention, each of which a wrong answer fails.
+
+Each function returns an `agree(ours, theirs)`, as `race.same_values` does.
+"""
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.race import same_values
+
+_MOST_STANDARD_ERRORS = 6
+
+
+def same_chains(start, w, b, c):
+    """For the last states of Gibbs chains that began at the rows of `start`.
+
+    The two samples must agree, within their noise, in how many units are on, in how many have left
+    the start, and in both terms of their free energy. A sampler that stands still fails on the
+    second of these, and one that ignores the weights on the last.
+    """
+
+    def statistics(states):
+        v = torch.as_tensor(states).to(start)
+        assert v.shape == start.shape
+        assert ((v == 0) | (v == 1)).all()
+        energies = v @ b, F.softplus(torch.addmm(c, v, w)).sum(1)
+        return torch.stack((v.sum(1), (v - start).abs().sum(1), *energies)).double()
+
+    def agree(ours, theirs):
+        differences = statistics(ours) - statistics(theirs)
+        errors = differences.std(1) / len(start) ** 0.5
+        assert (differences.mean(1).abs() <= _MOST_STANDARD_ERRORS * errors).all()
+
+    return agree
+
+
+def same_progress(loss, start, tolerance):
+    """For models trained from `start`, whose `loss` must fall about as far.
+
+    The final loss alone would pass a model that was never trained, wherever the run is short.
+    """
+
+    @torch.no_grad()
+    def agree(ours, theirs):
+        before, our_loss, their_loss = (float(loss(model)) for model in (start, ours, theirs))
+        assert abs(our_loss - their_loss) < tolerance * abs(before - their_loss)
+
+    return agree
+
+
+def same_components(x, tolerance):
+    """For (variances, components) of the rows of `x`.
+
+    Close variances leave the directions open, so ours must show that they have these variances.
+    """
+
+    def agree(ours, theirs):
+        variances, components = (torch.as_tensor(part).double() for part in ours)
+        same_values(tolerance)(variances, theirs[0])
+        scores = torch.as_tensor(x).double() @ components.mT
+        scores = (scores - scores.mean(-2, keepdim=True)) / variances[..., None, :].sqrt()
+        correlations = scores.mT @ scores / (scores.shape[-2] - 1)
+        assert (correlations - torch.eye(variances.shape[-1])).abs().max() < 1e-3
+
+    return agree
