@@ -7,10 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlfast.nn import ConvReLU1d
-from mlfast.ops.checks import check_count, check_values
+from mlfast.ops.checks import check_count, check_values, is_readable
 
 # torch's default of 1 is noise that a rare word's few updates would never outgrow.
 _EMBEDDING_SPREAD = 0.05
+# Below this many positions in a batch, its padding costs less than more calls would.
+_FEW_POSITIONS = 1 << 15
+_SHORT = 32  # tokens: all texts up to this length run together
 
 
 class TextClassifier(nn.Module):
@@ -78,8 +81,25 @@ class TextClassifier(nn.Module):
             raise ValueError(
                 f"ids must be (batch, length) integers, got {tuple(ids.shape)} of {ids.dtype}"
             )
+        ids = ids.long()
+        is_grouped = is_readable(ids) and ids.numel() > _FEW_POSITIONS
+        features = self._features_by_length(ids) if is_grouped else self._features(ids)
+        return self.head(self.dropout(features))
+
+    def _features_by_length(self, ids: Tensor) -> Tensor:
+        """Texts within a factor of two in length run together, so one long text pads no others."""
+        is_token = F.pad(ids != self.pad_id, (1, 0), value=True)
+        lengths = ids.shape[1] - is_token.flip(1).byte().argmax(1)
+        if 2 * lengths.sum() >= ids.numel():
+            return self._features(ids)
+        octaves = lengths.clamp(min=_SHORT).log2().ceil()
+        groups = [(octaves == octave).nonzero()[:, 0] for octave in octaves.unique()]
+        features = [self._features(ids[rows, : int(lengths[rows].max())]) for rows in groups]
+        return torch.cat(features)[torch.cat(groups).argsort()]
+
+    def _features(self, ids: Tensor) -> Tensor:
         # One more column gives a batch of empty texts something to take the maximum of.
-        ids = F.pad(ids.long(), (0, 1), value=self.pad_id)
+        ids = F.pad(ids, (0, 1), value=self.pad_id)
         vocab_size = self.embedding.num_embeddings
         check_values(
             ((ids >= 0) & (ids < vocab_size)).all(), f"ids must be from 0 to {vocab_size - 1}"
@@ -90,4 +110,4 @@ class TextClassifier(nn.Module):
             (convolution(signal)[..., : ids.shape[1]] * is_token).max(2).values
             for convolution in self.convolutions
         ]
-        return self.head(self.dropout(torch.cat(features, 1)))
+        return torch.cat(features, 1)

@@ -16,6 +16,19 @@ def test_logits_do_not_depend_on_padding_or_on_other_rows():
     assert_identical(model(rows[0])[0], model.head.bias)
 
 
+def test_one_long_text_does_not_lengthen_the_others():
+    model, positions = TextClassifier(20, 3, pad_id=7, embedding_dim=4, channels=4).double(), []
+    rows = [torch.randint(20, (1, length)) for length in (3, 0, 9000, 40, 32, 33, 500, 1)]
+    batch = torch.cat([F.pad(row, (0, 9000 - row.shape[1]), value=7) for row in rows])
+    expected = torch.cat([*map(model.eval(), rows)])
+    model.embedding.register_forward_pre_hook(lambda _, ids: positions.append(ids[0].numel()))
+    logits, weights = model(batch), list(model.parameters())
+    torch.testing.assert_close(logits, expected)
+    gradients = [torch.autograd.grad(out.square().sum(), weights) for out in (logits, expected)]
+    torch.testing.assert_close(*gradients)
+    assert sum(positions) < 10_000
+
+
 def test_learns_word_order_from_a_dataset():
     texts, labels = ["dog bites man", "man bites dog today", ""] * 30, [0, 1, 2] * 30
     tokenizer = WordTokenizer().fit(texts)
