@@ -9,12 +9,21 @@ from torch import Tensor, nn
 
 from mlfast.models.mlp import LogisticRegression
 from mlfast.ops.checks import check_count
+from mlfast.training import frames
 from mlfast.training.data import open_data
-from mlfast.training.learner import evaluating
 from mlfast.training.loop import Callback
-from mlfast.training.objective import LOSSES, Objective
+from mlfast.training.losses import LOSSES
+from mlfast.training.modes import evaluating
+from mlfast.training.objective import Objective
 
 _OUTPUT_ACTIVATIONS = (nn.Sigmoid, nn.Softmax, nn.LogSoftmax)
+
+
+def _copy(backbone: nn.Module) -> nn.Module:
+    """Pruning and `weight_norm` leave a computed weight on a layer, which `deepcopy` refuses."""
+    attributes = (value for module in backbone.modules() for value in vars(module).values())
+    computed = [value for value in attributes if isinstance(value, Tensor) and not value.is_leaf]
+    return copy.deepcopy(backbone, {id(value): value.detach().clone() for value in computed})
 
 
 def _size(module: nn.Module) -> int:
@@ -80,12 +89,13 @@ class Transfer(nn.Module):
             raise ValueError(f"lr_factor must not be negative, got {lr_factor}")
         if hasattr(backbone, "config"):
             self.config = {
-                "backbone": copy.deepcopy(backbone).to("meta"),
+                "backbone": _copy(backbone).to("meta"),
                 "n_classes": n_classes,
                 "in_features": in_features,
                 "lr_factor": lr_factor,
             }
-        self.lr_factor, self._is_checked, body = lr_factor, False, copy.deepcopy(backbone)
+        self.lr_factor, self._is_checked, body = lr_factor, False, _copy(backbone)
+        frames.remember(self, frames.names_of(backbone))
         if in_features is None:
             self.network, (self._head_name, in_features) = body, _last_linear(body)
             _remove_head(body, self._head_name)
@@ -157,6 +167,7 @@ class Transfer(nn.Module):
     def features(self, data: Any, batch_size: int = 100) -> tuple[Tensor, Tensor]:
         """Return what the head receives for each row of `(x, y)` data, and the rows' `y`."""
         columns = Objective(self, LOSSES["mse"], None).examples  # which takes any targets
+        data = frames.by_names(data, frames.names_of(self))
         opened = open_data(data, columns, check_count("batch_size", batch_size, 1), shuffle=False)
         features, targets, received = [], [], list[Tensor]()
         hook = self.head.register_forward_pre_hook(lambda _, inputs: received.extend(inputs))

@@ -1,5 +1,7 @@
 """What logits mean. One logit is a binary classifier's; more are one per class, along axis 1."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -38,21 +40,25 @@ def check_labels(labels: Tensor, logits: Tensor, ignored: int | None = None) -> 
         raise ValueError(f"y must be labels from 0 to {classes - 1}, got {lowest} to {highest}")
 
 
+def shaped(targets: Tensor, shape: Sequence[int]) -> Tensor:
+    """`targets` in `shape`, from which theirs may differ only by axes of length 1."""
+    if targets.shape == shape:
+        return targets
+    if targets.squeeze().shape != tuple(size for size in shape if size != 1):
+        raise ValueError(
+            f"y must have shape {tuple(shape)} to match the outputs, got {tuple(targets.shape)}"
+        )
+    return targets.reshape(shape)
+
+
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """The mean negative log-likelihood of `labels`, which are int64."""
-    logits = torch.atleast_1d(logits) if logits.ndim == 0 else logits  # one row, squeezed
-    if logits.ndim == 2 and labels.ndim == 1 and logits.shape[1] > 1:
-        return F.cross_entropy(logits, labels)
-    if labels.squeeze().shape != tuple(size for size in label_shape(logits) if size != 1):
-        raise ValueError(
-            f"y must have shape {label_shape(logits)} for outputs of shape {tuple(logits.shape)}, "
-            f"got {tuple(labels.shape)}"
-        )
+    labels = shaped(labels, label_shape(logits))
     if _is_binary(logits):
         return F.binary_cross_entropy_with_logits(
             logits, labels.reshape(logits.shape).to(logits.dtype)
         )
-    return F.cross_entropy(logits, labels.reshape(label_shape(logits)))
+    return F.cross_entropy(logits, labels)
 
 
 def predicted_labels(logits: Tensor) -> Tensor:

@@ -15,13 +15,18 @@ _WARM_UP = 3  # real steps, in which libraries choose algorithms and allocate
 class Captured:
     """`Passes` that replay for batches of the first one's shape, and otherwise run as written."""
 
-    def __init__(self, passes: Passes, model: nn.Module) -> None:
+    def __init__(self, passes: Passes, model: nn.Module, device: torch.device) -> None:
         self.passes, self.parameters = passes, list(model.parameters())
-        self.stream, self.graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        self.device = device
+        self.stream, self.graph = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
         self.inputs: list[Tensor] = []
         self.runs = 0
 
     def __call__(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.cuda.device(self.device):  # capture and replay use the current one
+            return self._run(x, y)
+
+    def _run(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         self.inputs = self.inputs or [x.clone(), y.clone()]
         if (x.shape, y.shape) != (self.inputs[0].shape, self.inputs[1].shape):
             return self.passes(x, y)
@@ -31,7 +36,10 @@ class Captured:
         if self.runs <= _WARM_UP:
             return self._on_side_stream()
         if self.runs == _WARM_UP + 1:
-            with torch.cuda.graph(self.graph, stream=self.stream):
+            # By default, a loader's thread that pins memory meanwhile would break the capture.
+            with torch.cuda.graph(
+                self.graph, stream=self.stream, capture_error_mode="thread_local"
+            ):
                 self.results = self.passes(*self.inputs)
             self.gradients = [parameter.grad for parameter in self.parameters]
         self.graph.replay()

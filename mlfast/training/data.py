@@ -13,6 +13,8 @@ from torch.utils.data import (
     Dataset,
     DistributedSampler,
     IterableDataset,
+    RandomSampler,
+    SequentialSampler,
     Subset,
 )
 from torch.utils.data.dataloader import default_collate
@@ -76,6 +78,18 @@ class InMemory:
     def __len__(self) -> int:
         return len(self.sampling)
 
+    is_stream = False
+
+    @property
+    def batch_size(self) -> int:
+        """The usual number of rows in a batch."""
+        return self.sampling.batch_size
+
+    @property
+    def order(self) -> str:
+        """How the rows are chosen."""
+        return _order(self.sampling)
+
     def batches(self, processes: Processes = ALONE, epoch: int = 0) -> Iterator[Batch]:
         """Go through the data once."""
         rows, sizes = processes.agree(self.sampling.draw())
@@ -102,6 +116,21 @@ class OnDemand:
     def __len__(self) -> int:
         return len(self.loader if self.sampling is None else self.sampling)
 
+    @property
+    def is_stream(self) -> bool:
+        """Whether its rows can only be read in turn."""
+        return isinstance(self.loader.dataset, IterableDataset)
+
+    @property
+    def batch_size(self) -> int:
+        """The usual number of rows in a batch, or 1 if that is not known."""
+        return getattr(self.sampling or self.loader.batch_sampler, "batch_size", None) or 1
+
+    @property
+    def order(self) -> str:
+        """How the rows are chosen."""
+        return _order(self.sampling or self.loader)
+
     def batches(self, processes: Processes = ALONE, epoch: int = 0) -> Iterator[Batch]:
         """Go through the data once."""
         if isinstance(sampler := _sampler(self.loader), DistributedSampler):
@@ -110,9 +139,15 @@ class OnDemand:
             yield from self._planned(processes)
             return
         for batch in self.loader:
-            yield Batch(self._read(batch), 1 / processes.count)
+            yield Batch(self._checked(batch), 1 / processes.count)
 
-    def _read(self, batch: Any) -> Sequence[Tensor]:
+    def read(self, **changes: Any) -> Iterator[Sequence[Tensor]]:
+        """The batches of a loader like this one, but for its sampling and for `changes`."""
+        kept = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator")
+        settings = {name: getattr(self.loader, name) for name in (*kept, "multiprocessing_context")}
+        return map(self._checked, DataLoader(self.loader.dataset, **settings | changes))
+
+    def _checked(self, batch: Any) -> Sequence[Tensor]:
         if isinstance(batch, list) and self.loader.collate_fn is default_collate:
             # Collating turns rows that are lists into a list of columns.
             batch = [torch.stack(part, 1) if _are_tensors(part) else part for part in batch]
@@ -120,7 +155,7 @@ class OnDemand:
 
     def _planned(self, processes: Processes) -> Iterator[Batch]:
         loader = self.loader
-        if isinstance(loader.dataset, IterableDataset) or not _has_stock_sampler(loader):
+        if self.is_stream or not _has_stock_sampler(loader):
             raise ValueError(
                 "several processes cannot share a stream or a custom sampler, which may be each "
                 "one's own part: pass arrays, a Dataset, or a DataLoader with a DistributedSampler"
@@ -135,15 +170,13 @@ class OnDemand:
                 shares.append(share)
                 yield part.tolist()
 
-        kept = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator")
-        settings = {name: getattr(loader, name) for name in (*kept, "multiprocessing_context")}
-        for batch in DataLoader(loader.dataset, batch_sampler=batches(), **settings):
-            yield Batch(self._read(batch), shares.popleft())
+        for columns in self.read(batch_sampler=batches()):
+            yield Batch(columns, shares.popleft())
 
     def fingerprint(self) -> Any:
         """What tells this data from other data, without reading it."""
         dataset: Any = self.loader.dataset
-        if isinstance(dataset, IterableDataset):
+        if self.is_stream:
             return None
         subset = dataset if isinstance(dataset, Subset) else None
         return (
@@ -160,8 +193,16 @@ def _are_tensors(part: Any) -> bool:
     return isinstance(part, list) and bool(part) and all(isinstance(p, Tensor) for p in part)
 
 
-def _sampler(loader: DataLoader[Any]) -> Any:
-    return getattr(loader.batch_sampler, "sampler", loader.sampler)
+def _sampler(loader: Any) -> Any:
+    return getattr(loader.batch_sampler, "sampler", getattr(loader, "sampler", None))
+
+
+def _order(owner: Any) -> str:
+    """The name of the sampler of a loader or a `Sampling`, or of one that does the same."""
+    if isinstance(owner, EvenBatches):
+        return (RandomSampler if owner.shuffle else SequentialSampler).__name__
+    sampler = _sampler(owner)
+    return "list" if isinstance(sampler, Sequence) else type(sampler).__name__
 
 
 def _has_stock_sampler(loader: DataLoader[Any]) -> bool:

@@ -1,8 +1,9 @@
 """Short values that tell one run's data, model and settings from another's."""
 
+import math
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import BatchSampler, Subset
 
 _VALUES_AT_ONCE = 1 << 20
+_TOLERANCE = 1e-4  # another machine may round otherwise
 _ARRAYS = (list, tuple, range, np.ndarray, Tensor)
 
 
@@ -19,8 +21,35 @@ def of_tensors(tensors: Iterable[Tensor]) -> int:
     checksum = 0
     for tensor in map(torch.atleast_1d, tensors):
         for block in tensor.split(1 + _VALUES_AT_ONCE // (1 + tensor[:1].numel())):
-            checksum = zlib.crc32(block.detach().cpu().ravel().view(torch.uint8).numpy(), checksum)
+            dense = torch.empty(block.numel(), dtype=block.dtype, device="cpu")
+            dense.view(block.shape).copy_(block.detach())
+            checksum = zlib.crc32(dense.view(torch.uint8).numpy().data, checksum)
     return checksum
+
+
+def of_values(values: Any) -> Any:
+    """Of a tensor or a collection of them. For floats it is a pair of sums, for `agree`."""
+    if isinstance(values, (Mapping, tuple, list)):
+        return list(map(of_values, values.values() if isinstance(values, Mapping) else values))
+    tensor = torch.as_tensor(values).detach().cpu()
+    if not tensor.is_floating_point():
+        return tuple(tensor.shape), of_tensors([tensor.long()])
+    # A weight for each position shows the order, and a sum for each sign cannot cancel.
+    weighted = torch.arange(tensor.numel(), dtype=torch.float64, device="cpu").cos_().add_(1.5)
+    weighted *= tensor.ravel()
+    return tuple(tensor.shape), float(weighted.relu().sum()), float(weighted.neg_().relu().sum())
+
+
+def agree(first: Any, second: Any) -> bool:
+    """Whether two fingerprints may be of one thing. What only one dict knows is not compared."""
+    if type(first) is type(second) is dict:
+        return all(agree(first[key], second[key]) for key in first.keys() & second.keys())
+    if isinstance(first, (tuple, list)) and isinstance(second, (tuple, list)):
+        return len(first) == len(second) and all(map(agree, first, second))
+    if isinstance(first, float) and isinstance(second, float):
+        are_nan = math.isnan(first) and math.isnan(second)
+        return are_nan or math.isclose(first, second, rel_tol=_TOLERANCE)
+    return first == second
 
 
 def of_layers(module: nn.Module) -> int:

@@ -1,5 +1,6 @@
 """The record of a training run."""
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -26,9 +27,10 @@ class History(dict[str, list[float]]):
         return max(map(len, self.values()), default=0)
 
     def record(self, metrics: Mapping[str, float]) -> None:
-        """Append one epoch."""
+        """Append one epoch. A metric that a resumed run did not have before is NaN until now."""
+        earlier = self.epochs
         for name, value in metrics.items():
-            self.setdefault(name, []).append(value)
+            self.setdefault(name, [math.nan] * earlier).append(value)
 
     def plot(self) -> "Figure":
         """Plot the learning curves."""

@@ -1,13 +1,11 @@
 """What the epoch loop needs of a way to train a model."""
 
-import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, SupportsFloat
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mlfast.training.data import Data
 from mlfast.training.processes import Processes
@@ -61,6 +59,14 @@ class Learner(ABC):
     def settings(self) -> dict[str, Any]:
         """What must be the same in a run that resumes this one."""
 
+    def plan(self, epochs: int, batches: int) -> dict[str, Any]:
+        """More `settings`, for what changes in the course of a run of this length."""
+        return {}
+
+    def behaviour(self, batch: Sequence[Tensor]) -> dict[str, Any]:
+        """Fingerprints of what the learner now does with these rows, of which there may be none."""
+        return {}
+
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
         """What resuming needs, beside the model. Only what is under "own" differs by process."""
@@ -71,27 +77,3 @@ class Learner(ABC):
 
     def end_epoch(self, metrics: Mapping[str, float]) -> None:  # noqa: B027
         """React to an epoch's metrics."""
-
-
-@contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Turn off autograd and training mode, and give each submodule its own mode back after."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
-
-
-def start_training(model: nn.Module) -> None:
-    """`model.train()`, except for the running statistics of modules that are wholly frozen."""
-    model.train()
-    for module in model.modules():
-        are_frozen = (not parameter.requires_grad for parameter in module.parameters())
-        if next(are_frozen, False) and all(are_frozen):
-            for layer in module.modules():
-                if getattr(layer, "track_running_stats", False):
-                    layer.eval()

@@ -14,11 +14,13 @@ import numpy as np
 import torch
 
 from mlfast.ops.checks import check_count
+from mlfast.training import fingerprints, samples
 from mlfast.training.checkpoint import Checkpoint
 from mlfast.training.data import Columns, Data, InMemory, hold_out, open_data
 from mlfast.training.early_stopping import EarlyStopping
 from mlfast.training.history import History
-from mlfast.training.learner import Learner, Tally, evaluating, start_training
+from mlfast.training.learner import Learner, Tally
+from mlfast.training.modes import evaluating, start_training
 from mlfast.training.splits import class_labels, dataset_targets, split_rows
 from mlfast.training.standings import Standings
 
@@ -73,7 +75,9 @@ class Loop:
         standings = Standings(model, self.early_stopping or EarlyStopping(monitor=monitor), history)
         checkpoint = None
         if self.checkpoint is not None:
-            checkpoint = Checkpoint(self.checkpoint, learner, standings, train, validation)
+            checkpoint = Checkpoint(
+                self.checkpoint, learner, standings, self.epochs, train, validation
+            )
             checkpoint.resume()
 
         try:
@@ -129,6 +133,8 @@ class Loop:
     ) -> bool:
         """Returns whether a callback of any process asked to stop."""
         standings.record(metrics)
+        if checkpoint is not None:
+            checkpoint.identity.observe(streams=True)  # before a callback can change them
         learner.end_epoch(metrics)
         stops = False
         try:
@@ -161,8 +167,10 @@ def _is_true(result: Any) -> bool:
 
 
 def _check_same_data(learner: Learner, *sets: Data | None) -> None:
-    fingerprints = tuple(None if data is None else data.fingerprint() for data in sets)
-    if len(set(learner.processes.gather(fingerprints))) > 1:
+    given = [data for data in sets if data is not None and not data.is_stream]
+    own = [(data.fingerprint(), samples.take(data).fingerprint or {}) for data in given]
+    processes = learner.processes
+    if not all(processes.gather(fingerprints.agree(own, processes.agree(own)))):
         raise ValueError(
             "the processes were given different data: give each of them all of it, and each will "
             "take its part of every batch. To train apart, pass distributed=False"

@@ -58,16 +58,26 @@ def specificity(logits: Tensor, labels: Tensor) -> float:
 def roc_auc(logits: Tensor, labels: Tensor) -> float:
     """The chance that a positive scores above a negative. A tie counts half."""
     logits, labels = _rows(logits.cpu().double(), labels.cpu())
-    if logits.isnan().any():
-        return torch.nan
-    if classification.class_count(logits) == 2:  # probabilities would round to ties at 1
-        return _area(logits[:, 0] if logits.shape[1] == 1 else logits.diff()[:, 0], labels == 1)
-    scores = logits.log_softmax(1).T
-    areas = [_area(row, labels == label) for label, row in enumerate(scores)]
+    if logits.shape[1] == 1:
+        return _area(logits[:, 0], labels == 1)
+    areas = [_area(scores, labels == label) for label, scores in enumerate(_log_odds(logits).T)]
     return _over_classes(torch.tensor(areas, dtype=torch.float64))
 
 
+def _log_odds(logits: Tensor) -> Tensor:
+    """Of each class against the rest. They rank as probabilities do, but never round to a tie."""
+    if logits.shape[1] == 2:
+        return logits - logits.flip(1)
+    odds = logits.log_softmax(1)
+    odds -= odds.exp().neg_().log1p_()  # accurate up to a half, which only the top class can pass
+    top, index = logits.max(1, keepdim=True)
+    rest = logits.scatter(1, index, -torch.inf).logsumexp(1, keepdim=True)
+    return odds.scatter_(1, index, top - rest)
+
+
 def _area(scores: Tensor, is_positive: Tensor) -> float:
+    if scores.isnan().any():
+        return torch.nan
     positives, negatives = scores[is_positive], scores[~is_positive].sort()[0]
     below, not_above = (torch.searchsorted(negatives, positives, right=r) for r in (False, True))
     return float((below + not_above).double().mean() / (2 * len(negatives)))

@@ -1,60 +1,40 @@
 """A model with its loss: how it takes data, and how well it does on it."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlfast.training import classification
+from mlfast.training import classification, predictions
+from mlfast.training.alignment import Aligned
 from mlfast.training.data import Columns, Data, place
-from mlfast.training.learner import Tally, evaluating
+from mlfast.training.learner import Tally
+from mlfast.training.losses import Criterion, Loss
 from mlfast.training.metrics import BY_NAME, Metric
+from mlfast.training.modes import evaluating
 from mlfast.training.processes import Processes
 
-Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
-
-_IGNORED_LABEL = -100  # by default, in torch's losses
-_MOST_CLASSES = 1000
+MOST_CLASSES = 1000
 _MOST_OUTPUTS_KEPT = 1 << 18
 _BATCHES_AT_ONCE = 32  # adding up a batch's metrics takes as long as a small model's forward pass
-
-
-def mean_squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
-    """`F.mse_loss`, without its broadcasting."""
-    if outputs.squeeze().shape != targets.squeeze().shape:
-        raise ValueError(
-            f"y must have the outputs' shape {tuple(outputs.shape)}, got {tuple(targets.shape)}"
-        )
-    dtype = torch.promote_types(outputs.dtype, torch.float32)
-    return F.mse_loss(outputs.to(dtype), targets.reshape(outputs.shape).to(dtype))
-
-
-LOSSES: dict[str, Loss] = {"cross_entropy": classification.cross_entropy, "mse": mean_squared_error}
 
 
 class Objective:
     """It remembers what it learns of the model, so it serves one call of the trainer."""
 
     def __init__(self, model: nn.Module, loss: Loss, mixed_precision: torch.dtype | None) -> None:
-        self.model, self.loss, self.mixed_precision = model, loss, mixed_precision
-        self.has_default_loss = loss is classification.cross_entropy
-        self.classifies = (
-            self.has_default_loss
-            or loss in (F.cross_entropy, F.nll_loss)
-            or isinstance(loss, (nn.CrossEntropyLoss, nn.NLLLoss))
-        )
-        self.ignored_label = getattr(loss, "ignore_index", _IGNORED_LABEL)
-        self.is_summed = getattr(loss, "reduction", None) == "sum"
-        if getattr(loss, "reduction", None) == "none":
-            raise ValueError("loss must give one number for a batch, got reduction='none'")
+        self.model, self.mixed_precision = model, mixed_precision
+        self.criterion = Criterion(loss, self.like.dtype)
         self.inputs, self.examples = (
             Columns(("x",), self._inputs),
             Columns(("x", "y"), self._examples),
         )
-        self._probe: tuple[torch.dtype, Tensor] | None = None
+        self.example_outputs: Any = None  # of two rows
+        self._input_dtype: torch.dtype | None = None
+        self._metrics: dict[int, Aligned] = {}
 
     @property
     def like(self) -> Tensor:
@@ -68,22 +48,37 @@ class Objective:
             return contextlib.nullcontext()
         return torch.autocast(self.like.device.type, self.mixed_precision, cache_enabled=False)
 
-    def mass(self, y: Tensor) -> float:
-        """What the loss of these targets is a mean over: rows, or the weights of their labels."""
-        if self.has_default_loss or self.is_summed or not self.counts_labels(y):
-            return y.shape[0]
-        labels, weight = y[y != self.ignored_label], getattr(self.loss, "weight", None)
-        return len(labels) if weight is None else float(weight[labels].sum())
+    def run(self, model: nn.Module, x: Tensor) -> Any:
+        """The outputs of the model or its wrapper, with the rows' axis even if it squeezes that."""
+        outputs = model(x)
+        if x.shape[0] == 1 and isinstance(outputs, Tensor):
+            usual_axes = max(1, getattr(self.example_outputs, "ndim", 0))
+            return outputs[None] if outputs.ndim < usual_axes else outputs
+        return outputs
 
-    def counts_labels(self, y: Tensor) -> bool:
-        """Whether this is a classifier, and `y` its labels."""
-        return self.classifies and classification.are_labels(y)
+    def loss(self, outputs: Any, y: Tensor, processes: Processes, share: float) -> Tensor:
+        """The loss of this process's rows if it is separable, and otherwise the whole batch's."""
+        if 0 < share < 1 and not self.criterion.is_separable:
+            outputs, y = processes.whole_batch(outputs, y)
+        return self.criterion(outputs, y)
 
-    def outputs(self, data: Data) -> Tensor:
-        """The model's outputs for all rows."""
-        with evaluating(self.model), self.precision():
-            outputs = torch.cat([torch.atleast_1d(self.model(*x)) for x, _ in data.batches()])
-        return outputs if self.mixed_precision is None else outputs.to(self.like.dtype)
+    def aligned(self, metric: Metric) -> Metric:
+        """`metric`, for targets of any shape that fits the outputs. Ours take those already."""
+        if metric in BY_NAME.values():
+            return metric
+        return self._metrics.setdefault(id(metric), Aligned(metric, self.like.dtype, is_loss=False))
+
+    def predictions(self, data: Data, read: Callable[[Tensor], Tensor] = lambda out: out) -> Tensor:
+        """What `read` makes of the model's outputs, batch by batch, for all rows."""
+
+        def predict(x: Tensor) -> Tensor:
+            with self.precision():
+                outputs = self.run(self.model, x)
+            return read(outputs if self.mixed_precision is None else outputs.to(self.like.dtype))
+
+        with evaluating(self.model):
+            parts = (predict(*x) for x, _ in data.batches())
+            return predictions.joined(parts, predictions.expected_rows(data))
 
     def measure(
         self,
@@ -96,54 +91,58 @@ class Objective:
 
         `in_detail` adds all of a classifier's metrics, if its outputs are few enough to keep.
         """
-        results, kept = Results(self, Tally()), list[tuple[Tensor, Tensor]]()
-        with evaluating(self.model), self.precision():
+        results, kept = Results(self.criterion, Tally()), list[tuple[Tensor, Tensor]]()
+        with evaluating(self.model, self.criterion.loss), self.precision():
             for (x, y), share in data.batches(processes):
                 if share:
-                    outputs = torch.atleast_1d(self.model(x))
-                    results.add(self.loss(outputs, y), outputs, y, share)
+                    outputs = self.run(self.model, x)
+                    results.add(self.loss(outputs, y, processes, share), outputs, y, share)
                     if in_detail and not kept and self._has_few_classes(outputs, y):
                         metrics = {**BY_NAME, **metrics}
                     kept += [(outputs.cpu(), y.cpu())] if metrics else []
         results.flush()
         values: dict[str, Any] = results.tally.means(processes)
         if metrics:
-            pairs = [pair for part in processes.gather(kept) for pair in part]
+            by_batch = itertools.zip_longest(*processes.gather(kept))
+            pairs = [pair for batch in by_batch for pair in batch if pair is not None]
             outputs, targets = map(torch.cat, zip(*pairs, strict=True))
             outputs = outputs if self.mixed_precision is None else outputs.float()
-            values |= {name: metric(outputs, targets) for name, metric in metrics.items()}
+            with evaluating(*metrics.values()):
+                values |= {name: self.aligned(f)(outputs, targets) for name, f in metrics.items()}
         return values
 
     def _has_few_classes(self, outputs: Tensor, y: Tensor) -> bool:
         return (
-            self.counts_labels(y)
+            self.criterion.counts_labels(y)
             and outputs.ndim <= 2
-            and classification.class_count(outputs) <= _MOST_CLASSES
+            and classification.class_count(outputs) <= MOST_CLASSES
         )
 
     def _inputs(self, x: Tensor) -> Sequence[Tensor]:
         x = place("x", x, self.like)
-        if self._probe is None:
-            self._probe = self._try_model(x[:2])
-        return (x.to(self._probe[0]),)
+        if self._input_dtype is None:
+            # A run that resumes must draw the same random numbers, though it tries the model again.
+            same_draws = torch.random.fork_rng([x.device] if x.is_cuda else [])
+            with evaluating(self.model), self.precision(), same_draws:
+                self._input_dtype, self.example_outputs = self._try_model(x[:2])
+                if len(x) == 1:  # which a model may squeeze, unless it takes no more than one row
+                    with contextlib.suppress(Exception):
+                        self.example_outputs = self.model(torch.cat([x, x]).to(self._input_dtype))
+        return (x.to(self._input_dtype),)
 
     def _try_model(self, x: Tensor) -> tuple[torch.dtype, Tensor]:
         """Integers may be tokens or measurements, and only the model knows which."""
-        # A run that resumes must draw the same random numbers, though it tries the model again.
-        same_draws = torch.random.fork_rng([x.device] if x.is_cuda else [])
-        with evaluating(self.model), self.precision(), same_draws:
-            if not x.is_floating_point():
-                for dtype in dict.fromkeys((x.dtype, torch.int64)):
-                    with contextlib.suppress(RuntimeError, TypeError):
-                        return dtype, self.model(x.to(dtype, copy=True))
-            return self.like.dtype, self.model(x.to(self.like.dtype, copy=True))
+        if not x.is_floating_point():
+            for dtype in dict.fromkeys((x.dtype, torch.int64)):
+                with contextlib.suppress(RuntimeError, TypeError):
+                    return dtype, self.model(x.to(dtype, copy=True))
+        return self.like.dtype, self.model(x.to(self.like.dtype, copy=True))
 
     def _examples(self, x: Tensor, y: Tensor) -> Sequence[Tensor]:
-        (x,), y = self._inputs(x), place("y", y, self.like)
-        if self.has_default_loss or self.counts_labels(y):
-            assert self._probe is not None
-            ignored = None if self.has_default_loss else self.ignored_label
-            classification.check_labels(y, self._probe[1], ignored)
+        (x,), y, criterion = self._inputs(x), place("y", y, self.like), self.criterion
+        if criterion.is_default or criterion.counts_labels(y):
+            ignored = None if criterion.is_default else criterion.ignored_label
+            classification.check_labels(y, self.example_outputs, ignored)
             y = y.long()
         return x, y
 
@@ -151,8 +150,8 @@ class Objective:
 class Results:
     """Collects batches' losses and predictions, and adds them to a tally many at a time."""
 
-    def __init__(self, objective: Objective, tally: Tally) -> None:
-        self.objective, self.tally = objective, tally
+    def __init__(self, criterion: Criterion, tally: Tally) -> None:
+        self.criterion, self.tally = criterion, tally
         self._batches = self._kept = 0
         self._losses, self._masses = list[Tensor](), list[float]()
         self._outputs, self._labels = list[Tensor](), list[Tensor]()
@@ -161,9 +160,10 @@ class Results:
         """Take one batch. Returns how many batches this has just added to the tally."""
         self._batches += 1
         if share:
-            self._losses.append(loss)
-            self._masses.append(self.objective.mass(y))
-            if self.objective.counts_labels(y):
+            is_whole_sum = self.criterion.is_summed and not self.criterion.is_separable
+            self._losses.append(loss * share if is_whole_sum else loss)
+            self._masses.append(self.criterion.mass(y))
+            if self.criterion.counts_labels(y):
                 self._outputs.append(outputs.detach())
                 self._kept += outputs.numel()
                 self._labels.append(y)
@@ -175,7 +175,7 @@ class Results:
         if self._losses:
             losses = torch.stack(self._losses).flatten().tolist()
             pairs = zip(losses, self._masses, strict=True)  # a mean over nothing is NaN
-            totals = losses if self.objective.is_summed else [loss * m for loss, m in pairs if m]
+            totals = losses if self.criterion.is_summed else [loss * m for loss, m in pairs if m]
             self.tally.add("loss", sum(totals), sum(self._masses))
         if self._labels:
             outputs = self._outputs
@@ -183,7 +183,7 @@ class Results:
                 outputs = [torch.cat(outputs)]
             predicted = _end_to_end([classification.predicted_labels(part) for part in outputs])
             labels = _end_to_end(self._labels)
-            counts = labels != self.objective.ignored_label
+            counts = labels != self.criterion.ignored_label
             self.tally.add("accuracy", ((predicted == labels) & counts).sum(), counts.sum())
         for waiting in (self._losses, self._masses, self._outputs, self._labels):
             waiting.clear()

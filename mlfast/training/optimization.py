@@ -1,7 +1,10 @@
 """A run's optimiser, with its scheduler and its loss scaling."""
 
+import contextlib
+import copy
 import inspect
-from collections import Counter
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,9 +13,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 
 from mlfast.ops.optimizers import take_step
+from mlfast.training import fingerprints
 
 _STEP_BY_BATCH = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 _NO_EFFECT = ("fused", "foreach", "capturable", "last_epoch")  # on what a run computes
+_MOST_STEPS_FORESEEN = 100_000  # about a second
 
 
 def _adam(parameters: list[Any], lr: float) -> torch.optim.Adam:
@@ -48,6 +53,25 @@ def _arguments(instance: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: values[name] for name in names if isinstance(values.get(name), plain)}
 
 
+def _options(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A parameter group's plain options."""
+    return {
+        name: float(value) if isinstance(value, (float, Tensor)) else value
+        for name, value in group.items()
+        if name not in _NO_EFFECT
+        and (isinstance(value, (int, float, str)) or name == "lr" or _are_floats(value))
+    }
+
+
+def _are_floats(value: Any) -> bool:
+    return isinstance(value, tuple) and all(isinstance(item, (int, float)) for item in value)
+
+
+def _is_landmark(step: int) -> bool:
+    """Every step up to 128, and then 64 in each doubling."""
+    return step % (1 << max(0, step.bit_length() - 7)) == 0
+
+
 class Optimization:
     """Each of `optimizer` and `scheduler` is an instance, or a function that makes one."""
 
@@ -68,6 +92,8 @@ class Optimization:
             parameter in held and parameter.requires_grad for parameter in model.parameters()
         ):
             raise ValueError("optimizer holds none of the model's trainable parameters")
+        # A new scheduler on a used optimiser starts from wherever the last one left the rates.
+        self._is_restarted = callable(scheduler) and "initial_lr" in self.optimizer.param_groups[0]
         self.scheduler = scheduler(self.optimizer) if callable(scheduler) else scheduler
         if self.scheduler is not None and self.scheduler.optimizer is not self.optimizer:
             raise ValueError(
@@ -119,6 +145,40 @@ class Optimization:
                 self.scheduler and _arguments(self.scheduler, vars(self.scheduler)),
             ),
         }
+
+    def groups(self, model: nn.Module) -> list[Any]:
+        """Each parameter group's present options, and which of the model's parameters it has."""
+        places = {parameter: place for place, parameter in enumerate(model.parameters())}
+        return [
+            (_options(group), fingerprints.of_selection(list(map(places.get, group["params"]))))
+            for group in self.optimizer.param_groups
+        ]
+
+    def schedule(self, epochs: int, batches: int) -> dict[int, Any]:
+        """The groups' rates and momenta at steps of such a run, from a copy of the scheduler."""
+        first, groups = getattr(self.scheduler, "last_epoch", None), self.optimizer.param_groups
+        follows_metric = isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
+        if first is None or follows_metric or self._is_restarted:
+            return {}
+        shared: dict[int, Any] = {id(p): p for group in groups for p in group["params"]}
+        shared[id(self.optimizer.state)] = defaultdict(dict)
+        steps, schedule = epochs * (batches if self.schedules_batches else 1), {}
+        # A schedule may end in an error, and warns that no optimiser steps.
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            scheduler = copy.deepcopy(self.scheduler, shared)
+            for step in range(first, min(steps, _MOST_STEPS_FORESEEN) + 1):
+                if _is_landmark(step):
+                    schedule[step] = [
+                        float(value)
+                        for group in scheduler.optimizer.param_groups
+                        for value in (
+                            group["lr"],
+                            group.get("momentum", 0),
+                            *group.get("betas", ()),
+                        )
+                    ]
+                scheduler.step()
+        return schedule
 
     def _parts(self) -> dict[str, Any]:
         parts = {"optimizer": self.optimizer, "scheduler": self.scheduler, "scaler": self.scaler}

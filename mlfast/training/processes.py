@@ -1,7 +1,9 @@
 """The processes that train one model together, under `torchrun`."""
 
 import atexit
+import copy
 import os
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -60,6 +62,42 @@ class Processes:
         start, end = (rows * rank // self.count for rank in (self.rank, self.rank + 1))
         return batch[start:end], (end - start) / rows
 
+    def whole_batch(self, outputs: Any, y: Tensor) -> tuple[Any, Tensor]:
+        """Join each process's rows. The gradient of a loss of these reaches this process's own."""
+
+        def joined(part: Any) -> Any:
+            if isinstance(part, MutableMapping):
+                mapping = copy.copy(part)
+                for key, value in part.items():
+                    mapping[key] = joined(value)
+                return mapping
+            if isinstance(part, (tuple, list)):
+                return getattr(part, "_make", type(part))(list(map(joined, part)))
+            if not isinstance(part, Tensor):
+                return part
+            has_rows = all(self.gather(part.shape[:1] == y.shape[:1]))  # a penalty, say, has none
+            return self._joined_rows(part) if has_rows else part
+
+        if not isinstance(outputs, (Tensor, MutableMapping, tuple, list)):
+            raise TypeError(
+                "with several processes, a model must output tensors, or tuples or dicts of them, "
+                f"got {type(outputs).__name__}"
+            )
+        whole = self._joined_rows(outputs) if isinstance(outputs, Tensor) else joined(outputs)
+        return whole, self._joined_rows(y)
+
+    def _joined_rows(self, own: Tensor) -> Tensor:
+        parts = [part.to(own.device) for part in self.gather(own.detach().to("cpu", copy=True))]
+        if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
+            raise ValueError(
+                "a loss of your own needs the rows of all processes in one shape, got "
+                f"{sorted(shapes)}: pad them to one length"
+            )
+        parts[self.rank] = own.view_as(own)
+        if own.requires_grad:  # the processes' gradients are averaged, and these must add up
+            parts[self.rank].register_hook(lambda gradient: gradient * self.count)
+        return torch.cat(parts)
+
 
 ALONE = Processes()
 
@@ -72,7 +110,9 @@ def join(model: nn.Module) -> Processes:
         if any(parameter.is_cuda for parameter in model.parameters()):
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
             model.cuda()
-        dist.init_process_group()
+        # torch would choose by the machine, and NCCL cannot serve a model on the CPU.
+        device = next(model.parameters(), torch.empty(0)).device
+        dist.init_process_group(dist.get_default_backend_for_device(device))
         atexit.register(_leave)
     return Processes(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else ALONE
 

@@ -11,7 +11,8 @@ from mlfast.training.early_stopping import EarlyStopping
 from mlfast.training.history import History
 
 
-def _snapshot(model: nn.Module) -> dict[str, Any]:
+def snapshot(model: nn.Module) -> dict[str, Any]:
+    """A copy of the model's state_dict."""
     weights = model.state_dict()
     for name, value in weights.items():  # deepcopy is ten times slower on a tensor
         weights[name] = value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
@@ -23,7 +24,7 @@ class Standings:
 
     def __init__(self, model: nn.Module, rule: EarlyStopping, history: History) -> None:
         self.model, self.rule, self.history = model, rule, history
-        self.best_weights, self.best_epoch = _snapshot(model), -1
+        self.best_weights, self.best_epoch = snapshot(model), -1
         self._first_weights = self.best_weights
         self._best = self._to_beat = math.inf
         self._waited = 0
@@ -36,7 +37,7 @@ class Standings:
     def record(self, metrics: Mapping[str, float]) -> None:
         """Add the epoch that the model has just finished."""
         if self._rank(metrics):
-            self.best_weights = _snapshot(self.model)
+            self.best_weights = snapshot(self.model)
 
     def restore_best(self) -> None:
         """Give the model its best weights and buffers."""

@@ -1,17 +1,18 @@
 """The `Learner` that follows the gradient of a loss."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mlfast.training import fingerprints
+from mlfast.training import behaviour, fingerprints
 from mlfast.training.cuda_graph import Captured, Passes
 from mlfast.training.data import Data, InMemory
 from mlfast.training.learner import Learner, Tally
 from mlfast.training.metrics import Metric
+from mlfast.training.modes import start_training_with
 from mlfast.training.objective import Objective, Results
 from mlfast.training.optimization import Optimization
 from mlfast.training.processes import Processes
@@ -42,9 +43,15 @@ class Supervised(Learner):
         self.cuda_graph = cuda_graph
         self._trained: list[bool] = []
         self._passes: Passes
+        self._share = 1.0  # of the present batch, that this process counts
         self._weight = 1.0  # of this process's loss, against the mean over processes
+        self._behaviour_of_metrics: dict[str, Any] | None = None
+        loss = goal.criterion.loss
+        self._loss_module = loss if isinstance(loss, nn.Module) else nn.Module()
+        processes.copy_first(self._loss_state().values())
 
     def train(self, data: Data, epoch: int, tally: Tally) -> Iterator[int]:
+        start_training_with(self._loss_module)
         fused = self._fused_steps(data)
         if fused is None:
             return self._by_autograd(data, epoch, tally)
@@ -60,16 +67,37 @@ class Supervised(Learner):
 
     def settings(self) -> dict[str, Any]:
         return self.optimization.settings() | {
-            "loss": fingerprints.of_loss(self.goal.loss),
+            "loss": fingerprints.of_loss(self.goal.criterion.loss),
             "list of metrics": list(self.metrics),
             "mixed_precision": self.goal.mixed_precision,
         }
 
+    def plan(self, epochs: int, batches: int) -> dict[str, Any]:
+        return {"schedule": self.optimization.schedule(epochs, batches)}
+
+    def behaviour(self, batch: Sequence[Tensor]) -> dict[str, Any]:
+        groups = {"set of parameter groups": self.optimization.groups(self.model)}
+        if not batch:
+            return groups
+        x, y = batch
+        if self._behaviour_of_metrics is None:  # once, as a metric may log what it is given
+            self._behaviour_of_metrics = behaviour.of_metrics(self.goal, self.metrics, y)
+        metrics = {"metric": self._behaviour_of_metrics}
+        return groups | metrics | behaviour.of_model_and_loss(self.goal, x, y)
+
     def state_dict(self) -> dict[str, Any]:
-        return self.optimization.state_dict()
+        return self.optimization.state_dict() | {"loss": self._loss_state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimization.load_state_dict(state)
+        for name, tensor in self._loss_state().items():
+            tensor.copy_(state.get("loss", {}).get(name, tensor))  # format 1 has none
+
+    def _loss_state(self) -> dict[str, Tensor]:
+        """The tensors of the loss that training may change."""
+        loss = self._loss_module
+        trained = {name: p.detach() for name, p in loss.named_parameters() if p.requires_grad}
+        return trained | {name: buffer.detach() for name, buffer in loss.named_buffers()}
 
     def _fused_steps(self, data: Data) -> Any:
         offer: Any = getattr(type(self.model), "fused_steps", None)  # not a wrapped model's
@@ -77,7 +105,7 @@ class Supervised(Learner):
             offer is not None
             and isinstance(data, InMemory)
             and data.columns[1].numel() == len(data.columns[1])
-            and self.goal.has_default_loss
+            and self.goal.criterion.is_default
             and self.goal.mixed_precision is None
             and self.processes.count == 1
             and not self.optimization.schedules_batches
@@ -96,22 +124,25 @@ class Supervised(Learner):
             yield len(sizes)
 
     def _by_autograd(self, data: Data, epoch: int, tally: Tally) -> Iterator[int]:
-        results, passes = Results(self.goal, tally), self._prepare_passes()
+        results, passes = Results(self.goal.criterion, tally), self._prepare_passes()
         for (x, y), share in data.batches(self.processes, epoch):
             if self.processes.count > 1:
-                self._weight = self._share_of_loss(y, share) * self.processes.count
+                self._share, self._weight = share, self._weight_of_loss(y, share)
             if batches := results.add(*self._step(passes, x, y), y, share):
                 yield batches
         yield results.flush()
 
-    def _share_of_loss(self, y: Tensor, share: float) -> float:
-        """The factor that makes the processes' losses add up to the whole batch's."""
-        if self.goal.is_summed:
-            return float(share > 0)
-        if self.goal.has_default_loss or not self.goal.counts_labels(y):
-            return share
-        masses = self.processes.gather(self.goal.mass(y) if share else 0.0)
-        return masses[self.processes.rank] / (sum(masses) or 1)
+    def _weight_of_loss(self, y: Tensor, share: float) -> float:
+        """The factor that makes the mean of the processes' losses the whole batch's."""
+        criterion, count = self.goal.criterion, self.processes.count
+        if not criterion.is_separable:  # each has the whole batch's
+            return 1.0
+        if criterion.is_summed:
+            return count * float(share > 0)
+        if criterion.is_default or not criterion.counts_labels(y):
+            return count * share
+        masses = self.processes.gather(criterion.mass(y) if share else 0.0)
+        return count * masses[self.processes.rank] / (sum(masses) or 1)
 
     def _step(self, passes: Passes, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Update the weights, and return the loss and the outputs from before that."""
@@ -138,7 +169,7 @@ class Supervised(Learner):
                 )
                 self._passes = functools.partial(self._run_passes, shared)
             elif self.cuda_graph:
-                self._passes = Captured(self._passes, self.model)
+                self._passes = Captured(self._passes, self.model, self.goal.like.device)
         return self._passes
 
     def _run_passes(self, model: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,7 +177,7 @@ class Supervised(Learner):
             for parameter in group["params"]:
                 parameter.grad = None
         with self.goal.precision():
-            outputs = model(x)
-            loss = self.goal.loss(outputs, y)
+            outputs = self.goal.run(model, x)
+            loss = self.goal.loss(outputs, y, self.processes, self._share)
         self.optimization.backward(loss if self._weight == 1 else self._weight * loss)
         return loss.detach(), outputs

@@ -10,16 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mlfast.training import classification
+from mlfast.training import classification, frames
 from mlfast.training import metrics as known_metrics
 from mlfast.training.data import Columns, Data, open_data
 from mlfast.training.early_stopping import EarlyStopping
-from mlfast.training.frames import by_feature_names, feature_names
 from mlfast.training.history import History
 from mlfast.training.loop import Callback, Loop
+from mlfast.training.losses import LOSSES, Loss
 from mlfast.training.metrics import Metric
-from mlfast.training.objective import LOSSES, Loss, Objective
+from mlfast.training.objective import Objective
 from mlfast.training.optimization import OPTIMIZERS, Optimization
+from mlfast.training.predictions import check_order
 from mlfast.training.processes import ALONE, join
 from mlfast.training.supervised import Supervised
 
@@ -80,7 +81,7 @@ class Trainer:
     early_stopping : EarlyStopping, optional
         Without validation data, it watches a stratified tenth of the training data, held out.
     loss : {"cross_entropy", "mse"} or callable
-        Cross-entropy takes integer labels. A callable maps (outputs, targets) to a mean.
+        Cross-entropy takes integer labels. A callable maps (outputs, targets) to one number.
     metrics : list or dict
         Measured on the validation data: "sensitivity", "specificity", "roc_auc", or functions of
         all (outputs, targets).
@@ -144,7 +145,6 @@ class Trainer:
                 f"mixed_precision must be torch.bfloat16 or torch.float16, got {mixed_precision!r}"
             )
         self.model, self.lr, self.history = model, _learning_rate(optimizer, lr), History()
-        self._feature_names: list[Any] | None = None
         self._optimizer = _look_up("optimizer", optimizer, OPTIMIZERS)
         self._loss, self._metrics = _look_up("loss", loss, LOSSES), _named(metrics)
         self._schedule = scheduler, schedule_every
@@ -159,8 +159,8 @@ class Trainer:
         goal = self._objective()
         if self._cuda_graph and (not goal.like.is_cuda or processes.count > 1):
             raise ValueError("cuda_graph needs a model on a CUDA device, and a single process")
-        self._feature_names = feature_names(train)
-        validation = by_feature_names(validation, self._feature_names)
+        old_names, names = frames.names_of(self.model), frames.names_for_training(self.model, train)
+        train, validation = frames.by_names(train, names), frames.by_names(validation, names)
         train, validation = self._loop.open(goal.examples, train, validation)
         scaled_on = goal.like.device if self._mixed_precision == torch.float16 else None
         optimization = Optimization(
@@ -168,8 +168,14 @@ class Trainer:
         )
         learner = Supervised(goal, optimization, self._watched(), processes, self._cuda_graph)
         self.history = History()
-        with torch.enable_grad():
-            self._loop.run(learner, train, validation, self.history)
+        frames.remember(self.model, names)  # now, as a callback may save the model
+        try:
+            with torch.enable_grad():
+                self._loop.run(learner, train, validation, self.history)
+        except Exception:
+            if not self.history.epochs:
+                frames.remember(self.model, old_names)
+            raise
         return self.history
 
     def evaluate(self, data: Any, metrics: Metrics | None = None) -> dict[str, Any]:
@@ -187,19 +193,23 @@ class Trainer:
     def predict(self, x: Any) -> Tensor:
         """Return a classifier's labels or, with a loss other than cross-entropy, the outputs."""
         goal = self._objective()
-        outputs = goal.outputs(self._in_order(x, goal.inputs))
-        return classification.predicted_labels(outputs) if goal.classifies else outputs
+        check_order(x)
+        data = self._in_order(x, goal.inputs)
+        if goal.criterion.classifies:
+            return goal.predictions(data, classification.predicted_labels)
+        return goal.predictions(data)
 
     def predict_proba(self, x: Any) -> Tensor:
         """Read the outputs as logits, and return each class's probability."""
         goal = self._objective()
-        return classification.probabilities(goal.outputs(self._in_order(x, goal.inputs)))
+        check_order(x)
+        return goal.predictions(self._in_order(x, goal.inputs), classification.probabilities)
 
     def _objective(self) -> Objective:
         return Objective(self.model, self._loss, self._mixed_precision)
 
     def _in_order(self, data: Any, columns: Columns) -> Data:
-        data = by_feature_names(data, self._feature_names)
+        data = frames.by_names(data, frames.names_of(self.model))
         return open_data(data, columns, self._loop.batch_size, shuffle=False)
 
     def _watched(self) -> dict[str, Metric]:

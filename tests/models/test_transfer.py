@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.nn.utils import prune
 from torchvision import models
 from torchvision.datasets import MNIST
 
@@ -89,6 +90,17 @@ def test_training_the_head_on_features_is_training_the_model():
     quiet(whole, batch_size=None).fit(data)
     quiet(once.head, batch_size=None).fit(once.features(data, batch_size=5))
     torch.testing.assert_close(once.state_dict(), whole.state_dict())
+
+
+def test_a_pruned_backbone_stays_pruned():
+    backbone, (x, y) = small_backbone().eval(), images()
+    prune.l1_unstructured(backbone[0][0], "weight", 0.5)
+    model = transfer(backbone, 3)
+    assert_near(model.features((x, y))[0], backbone[:-1](x))
+    before = copy.deepcopy(backbone.state_dict())
+    quiet(model.unfreeze()).fit((x, y))
+    assert (model.network[0][0].weight == 0).float().mean() == 0.5
+    assert not changed(backbone, before)
 
 
 def test_saving(tmp_path):

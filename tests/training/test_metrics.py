@@ -48,6 +48,15 @@ def test_absent_classes_and_confident_scores():
     assert metrics.roc_auc(torch.tensor([100.0, 101.0]), torch.arange(2)) == 1
 
 
+@pytest.mark.parametrize("scale", [1, 50, 5000])
+def test_auc_tells_apart_probabilities_that_round_to_0_or_1(scale):
+    logits, labels = scale * torch.randn(200, 4).double(), torch.randint(4, (200,))
+    rest = [logits[:, torch.arange(4) != c].logsumexp(1) for c in range(4)]
+    areas = [stock.roc_auc_score(labels == c, logits[:, c] - rest[c]) for c in range(4)]
+    assert metrics.roc_auc(logits, labels) == pytest.approx(sum(areas) / 4, abs=1e-12)
+    assert math.isnan(metrics.roc_auc(logits.index_fill(0, torch.tensor(0), math.nan), labels))
+
+
 def test_outputs_too_many_to_keep_are_measured_only_on_request():
     logits, labels = torch.randn(4, 3, 5), torch.randint(3, (4, 5))
     assert list(evaluate(logits, labels)) == ["loss", "accuracy"]

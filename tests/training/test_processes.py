@@ -2,16 +2,20 @@
 
 import os
 import sys
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, StackDataset
 
 import mlfast
 from mlfast import EarlyStopping
 from mlfast.models import MLP, RBM
+from mlfast.training import processes
 from tests.accuracy import assert_identical
 from tests.backends import run_python
 from tests.training.helpers import blobs, quiet
@@ -23,13 +27,13 @@ def rank():
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def supervised(form=lambda *data: data, layers=(), validation=None, **settings):
+def supervised(form=lambda *data: data, layers=(), validation=None, after=(), **settings):
     torch.manual_seed(0)
     data = form(
         *blobs(102)
     )  # in batches of 33, parts are uneven and the last is too small to share
     torch.manual_seed(rank())
-    model = nn.Sequential(*layers, MLP(4, 6, 3)).double()
+    model = nn.Sequential(*layers, MLP(4, 6, 3), *after).double()
     history = quiet(model, **{"batch_size": 33, "optimizer": "sgd"} | settings).fit(
         data, validation
     )
@@ -58,14 +62,41 @@ def resumed(train, path, **settings):
     return train(checkpoint=path, **settings)
 
 
+class WithPenalty(nn.Module):
+    def forward(self, logits):
+        return {"logits": logits, "more": (logits.square(), logits.new_ones(()))}
+
+
+def dice(logits, y):
+    """It is no mean over rows."""
+    return -(logits.softmax(1) * F.one_hot(y, 3)).sum() / logits.softmax(1).square().sum()
+
+
+WEIGHTS = torch.tensor([1, 1, 20.0]).double()
 LIKE_ONE_PROCESS = {
+    "partial": lambda: supervised(loss=partial(F.cross_entropy, weight=WEIGHTS)),
+    "summing function": lambda: supervised(
+        loss=lambda *pair: F.cross_entropy(*pair, reduction="sum"), lr=0.003
+    ),
+    "summing module": lambda: supervised(loss=nn.MultiMarginLoss(reduction="sum"), lr=0.003),
+    "dice": lambda: supervised(
+        loss=dice,
+        early_stopping=EarlyStopping(),
+        batch_size=7,
+        epochs=2,
+        metrics={"ordered": lambda out, _: out.diff(dim=0).abs().sum()},
+    ),
+    "several outputs": lambda: supervised(
+        after=[WithPenalty()],
+        loss=lambda out, y: dice(out["logits"], y) + out["more"][0].mean().sqrt() / out["more"][1],
+    ),
     "arrays": lambda: supervised(
         early_stopping=EarlyStopping(1, min_delta=0.2), metrics=["roc_auc"]
     ),
     "Dataset": lambda: supervised(StackDataset, optimizer="adam"),
     "DataLoader": lambda: supervised(lambda *data: DataLoader(StackDataset(*data), 25, True)),
     "DistributedSampler": lambda: supervised(with_own_sampler),
-    "weighted": lambda: supervised(loss=nn.CrossEntropyLoss(torch.tensor([1, 1, 20.0]).double())),
+    "weighted": lambda: supervised(loss=nn.CrossEntropyLoss(WEIGHTS)),
     "summed": lambda: supervised(loss=nn.CrossEntropyLoss(reduction="sum"), lr=0.003),
     "LBFGS": lambda: supervised(optimizer=torch.optim.LBFGS, batch_size=None, epochs=1),
 }
@@ -101,6 +132,17 @@ def test_two_processes(results):
         assert_identical(first[f"{name} resumed"], first[name])
 
 
+def test_a_model_on_the_cpu_gets_gloo_on_a_machine_with_a_gpu():
+    with (
+        mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cuda")),
+        mock.patch.object(dist, "is_torchelastic_launched", return_value=True),
+        mock.patch.object(dist, "init_process_group") as start,
+        mock.patch("atexit.register"),
+    ):
+        processes.join(nn.Linear(1, 1))
+    start.assert_called_once_with("gloo")
+
+
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
     outcomes = {name: run() for name, run in RUNS.items()}
@@ -108,6 +150,10 @@ if __name__ == "__main__":
         supervised(lambda x, y: (x + rank(), y))
     with pytest.raises(ValueError, match="given different data"):
         supervised(lambda *data: DataLoader(StackDataset(*data), 9, sampler=range(rank(), 102, 2)))
+    with pytest.raises(ValueError, match="given different data"):
+        supervised(lambda x, y: StackDataset(x[rank() :: 2], y[rank() :: 2]))
+    with pytest.raises(ValueError, match="pad them to one length"):
+        processes.join(nn.Identity()).whole_batch(torch.ones(2, 1 + rank()), torch.ones(2))
     if rank() == 0:
         supervised(distributed=False)
     mlfast.save(outcomes, str(rank()))
