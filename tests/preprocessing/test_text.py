@@ -141,6 +141,19 @@ def test_subwords_learnt_without_spaces_keep_them(model_type):
     assert theirs.decode(theirs.encode("AC GT")) == "AC GT"
 
 
+def test_sentencepiece_gets_no_word_that_its_old_versions_abort_on(monkeypatch):
+    train, lengths = sentencepiece.SentencePieceTrainer.train, []
+
+    def measuring(sentence_iterator, **options):
+        sentences = list(sentence_iterator)
+        lengths.extend(map(len, sentences))
+        train(sentence_iterator=iter(sentences), **options)
+
+    monkeypatch.setattr(sentencepiece.SentencePieceTrainer, "train", measuring)
+    SubwordTokenizer(280, model_type="bpe").fit([GENOME])
+    assert max(lengths) < 2**16 <= sum(lengths) == len(GENOME)
+
+
 def test_a_saved_model_without_a_piece_for_spaces_keeps_its_ids_and_is_lossless():
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([GENOME[:4000]]),
