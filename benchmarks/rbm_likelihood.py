@@ -37,7 +37,7 @@ def main():
         callbacks=[lambda _: train.bernoulli_(grey)],  # `fit` reads this very tensor
     )
     trained = time.perf_counter()
-    log_partition = rbm.log_partition(grey)
+    log_partition = rbm.log_partition(grey, generator=torch.Generator().manual_seed(0))
     value = rbm.log_likelihood(test, log_partition).mean()
     print(f"test log-likelihood {value:.2f} ± {log_partition.error:.2f} nats")
     print(f"training {trained - start:.0f} s, AIS {time.perf_counter() - trained:.0f} s")

@@ -108,7 +108,7 @@ class BernoulliRBM(Transformer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "v_samples_" in state and "h_samples_" not in state:  # as in files of format 1
-            arrays = self.v_samples_, self.components_, self.intercept_hidden_
+            arrays = state["v_samples_"], state["components_"], state["intercept_hidden_"]
             visible, weight, bias = (as_tensor("parameter", x) for x in arrays)
             self.h_samples_ = _sample(visible, weight, bias, torch.Generator()).numpy()
 

@@ -81,13 +81,81 @@ def test_pseudo_likelihood_by_enumeration(kind, group):
     assert_near(rbm.pseudo_likelihood(states), expected)
 
 
+def annealed(rbm, data=None, **settings):
+    with mock.patch.object(likelihood, "MOST_STATES", 0):
+        return rbm.log_partition(data, **settings)
+
+
+def rugged_rbm(n_visible, n_hidden, kind, spread):
+    """It has many modes of like mass, between which no Gibbs chain moves."""
+    rbm = random_rbm(n_visible, n_hidden, kind, spread)
+    rbm.visible_bias.data = -rbm.weight.detach().sum(1) / 2
+    rbm.hidden_bias.data.normal_(0, 0.3)
+    if kind == "bernoulli":
+        rbm.hidden_bias.data -= rbm.weight.detach().sum(0) / 2
+    return rbm
+
+
+def side_by_side(parts, kind):
+    """One RBM of independent parts, and its exact ln Z."""
+    weights, visible, hidden = zip(*(part.parameters() for part in parts), strict=True)
+    tensors = torch.block_diag(*weights), torch.cat(visible), torch.cat(hidden)
+    rbm = random_rbm(*tensors[0].shape, kind)
+    rbm.load_state_dict(dict(zip(rbm.state_dict(), tensors, strict=True)))
+    return rbm, sum(part.log_partition().value for part in parts)
+
+
 @pytest.mark.parametrize("kind", UNITS)
 def test_annealing_agrees_with_the_exact_partition_function(kind):
     rbm = random_rbm(30, 8, kind, spread=0.4)
-    with mock.patch.object(likelihood, "MOST_STATES", 0):
-        value, error = rbm.log_partition(rbm.sample(100, 20), runs=200, temperatures=300)
+    value, error = annealed(rbm, rbm.sample(100, 20), runs=200, temperatures=300)
     assert 0 < error < 0.1
     assert value == pytest.approx(rbm.log_partition().value, abs=4 * error)
+
+
+@pytest.mark.parametrize("kind", UNITS)
+def test_annealing_weighs_modes_that_chains_do_not_leave(kind):
+    rbm = rugged_rbm(60, 10, kind, spread=3)
+    value, error = annealed(rbm, temperatures=300)
+    assert error < 0.3
+    assert value == pytest.approx(rbm.log_partition().value, abs=3 * error + 1e-6)
+
+
+@pytest.mark.parametrize("lead", [0, 40])
+def test_annealing_finds_a_mode_that_gains_its_mass_late(lead):
+    """With all hidden units off the visible ones are free, and with all on they are all on."""
+    rbm = random_rbm(200, 8, spread=0)
+    rbm.weight.data.fill_(1)
+    rbm.hidden_bias.data.fill_((lead - 200 * math.log((1 + math.exp(8)) / 2)) / 8)
+    value, error = annealed(rbm, torch.rand(50, 200) < 0.5, temperatures=300)
+    assert value == pytest.approx(rbm.log_partition().value, abs=0.2)
+    assert error < 0.5
+
+
+@pytest.mark.parametrize("temperatures", [10, 200])
+@pytest.mark.parametrize("kind", UNITS)
+def test_the_error_covers_a_schedule_too_short_for_countless_modes(kind, temperatures):
+    rbm, exact = side_by_side([rugged_rbm(15, 4, kind, spread=1.5) for _ in range(12)], kind)
+    value, error = rbm.log_partition(temperatures=temperatures)
+    assert value == pytest.approx(exact, abs=3 * error)
+
+
+@pytest.mark.parametrize("kind", UNITS)
+def test_no_estimate_is_below_the_mass_of_the_likeliest_state(kind):
+    rbm = random_rbm(30, 6, kind, spread=4)
+    likeliest = rbm._in_float64().log_unnormalized_hidden(binary_states(6)).max()
+    for _ in range(3):
+        assert annealed(rbm, runs=2, temperatures=1).value >= likeliest - 1e-9
+
+
+def test_a_generator_governs_annealing():
+    rbm, state = random_rbm(30, 30), torch.get_rng_state()
+    first, again, other = (
+        rbm.log_partition(rows, temperatures=5, generator=torch.Generator().manual_seed(seed))
+        for rows, seed in ((None, 0), (torch.empty(0, 30), 0), (None, 1))
+    )
+    assert first == again != other
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def slopes(rbm, data, weights, chains):

@@ -1,6 +1,5 @@
-"""An RBM's partition function and pseudo-likelihood, in float64."""
+"""An RBM's exact partition function and pseudo-likelihood, in float64."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,8 +8,6 @@ import torch
 from torch import Tensor
 
 from mlfast import ops
-from mlfast.ops.product import linear
-from mlfast.ops.rbm.gibbs import draw_seed, sample
 from mlfast.ops.rbm.units import Units, softplus
 
 MOST_STATES = 1 << 25  # that are summed over exactly
@@ -27,6 +24,10 @@ class Parameters(NamedTuple):
 
     def log_unnormalized(self, visible: Tensor) -> Tensor:
         return -ops.free_energy(visible, *self[:3], units=self.units.kind)
+
+    def log_unnormalized_hidden(self, hidden: Tensor) -> Tensor:
+        inputs = hidden @ self.weight.T
+        return hidden @ self.hidden_bias + self.units.log_partition(self.visible_bias, inputs)
 
     def state_counts(self) -> tuple[float, int]:
         """How many states the visible layer has, and how many the hidden one."""
@@ -65,7 +66,7 @@ def exact_log_partition(rbm: Parameters) -> LogPartition:
     )
     if hidden_states <= visible_states:
         states = (digits.double() for digits in _all_digits(2, len(hidden_bias), weight))
-        terms = (h @ hidden_bias + units.log_partition(visible_bias, h @ weight.T) for h in states)
+        terms = (rbm.log_unnormalized_hidden(h) for h in states)
     elif units.kind == "potts":
         labels = _all_digits(units.n_states, len(visible_bias) // units.n_states, weight)
         terms = (
@@ -75,43 +76,6 @@ def exact_log_partition(rbm: Parameters) -> LogPartition:
     else:
         terms = (rbm.log_unnormalized(v) for v in _all_digits(2, len(visible_bias), weight))
     return LogPartition(float(torch.stack([term.logsumexp(0) for term in terms]).logsumexp(0)), 0.0)
-
-
-def annealed_log_partition(
-    rbm: Parameters,
-    base_bias: Tensor,
-    runs: int,
-    temperatures: int,
-    generator: torch.Generator | None,
-) -> LogPartition:
-    """Annealed importance sampling from independent visible units with `base_bias`."""
-    weight, visible_bias, hidden_bias, units = rbm
-    n_states = units.n_states if units.kind == "potts" else None
-    visible = sample(units, base_bias.expand(runs, -1), 1.0, draw_seed(weight, generator), 1)
-    log_weights = weight.new_zeros(runs)
-
-    def log_unnormalized(beta: float) -> Tensor:
-        return softplus(beta * fields).sum(1) - units.bias_energy(
-            visible, base_bias.lerp(visible_bias, beta)
-        )
-
-    # The schedule slows towards 1, where the model's modes separate.
-    betas = (1 - torch.linspace(1, 0, temperatures + 1, dtype=torch.float64) ** 2).tolist()
-    for before, beta in itertools.pairwise(betas):
-        fields = linear(visible, weight.T, hidden_bias)
-        log_weights += log_unnormalized(beta) - log_unnormalized(before)
-        tempered = beta * weight, base_bias.lerp(visible_bias, beta), beta * hidden_bias
-        visible, _ = ops.gibbs(
-            visible, *tempered, units=units.kind, n_states=n_states, generator=generator
-        )
-
-    base = units.log_partition(base_bias, torch.zeros_like(base_bias)) + len(
-        hidden_bias
-    ) * math.log(2)
-    log_mean = log_weights.logsumexp(0) - math.log(runs)
-    return LogPartition(
-        float(base + log_mean), float((log_weights - log_mean).exp().std()) / math.sqrt(runs)
-    )
 
 
 def pseudo_likelihood(rbm: Parameters, visible: Tensor) -> Tensor:

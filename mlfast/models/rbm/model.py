@@ -12,6 +12,7 @@ from mlfast import ops
 from mlfast.arrays import as_tensor
 from mlfast.models.rbm import likelihood
 from mlfast.models.rbm.chains import make_chains
+from mlfast.models.rbm.estimation import estimate_log_partition
 from mlfast.models.rbm.likelihood import LogPartition
 from mlfast.models.rbm.training import ContrastiveDivergence, learning_rates, with_weights
 from mlfast.ops.checks import check_count
@@ -154,22 +155,18 @@ class RBM(nn.Module):
         """Return ln Z as `(value, error)`.
 
         It is exact if a layer has at most 2²⁵ states. Otherwise it comes from `runs` runs of
-        annealed importance sampling, which start from the unit means of `data` if that is given.
-        The error is one standard error, and cannot show a mode that no run found.
+        annealed importance sampling, which start from broad distributions and from the modes that
+        Gibbs chains find. Rows of `data` help to place both. The error is a standard error, widened
+        by what annealing back shows the runs to have missed.
         """
         rbm = self._in_float64()
         if min(rbm.state_counts()) <= likelihood.MOST_STATES:
             return likelihood.exact_log_partition(rbm)
-        base_bias = rbm.visible_bias
-        if data is not None:
-            base_bias = self._units.fields_for(
-                self._visible(data).detach().reshape(-1, self.n_visible).mean(0).double()
-            )
-        runs, temperatures = (
-            check_count("runs", runs, 2),
-            check_count("temperatures", temperatures, 1),
-        )
-        return likelihood.annealed_log_partition(rbm, base_bias, runs, temperatures, generator)
+        runs = check_count("runs", runs, 2)
+        temperatures = check_count("temperatures", temperatures, 1)
+        rows = None if data is None else self._visible(data).detach().reshape(-1, self.n_visible)
+        rows = rows if rows is not None and len(rows) else None
+        return estimate_log_partition(rbm, rows, runs, temperatures, generator)
 
     def log_likelihood(
         self, visible: Any, log_partition: LogPartition | float | None = None
