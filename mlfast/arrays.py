@@ -21,12 +21,18 @@ def _is_table_of_numbers(values: Any) -> bool:
     return hasattr(values, "iloc") and all(kind.kind in "biuf" for kind in np.ravel(values.dtypes))
 
 
+def check_unmasked(name: str, values: Any) -> None:
+    """Refuse a masked array, or a list of them, whose hidden values NumPy would read as data."""
+    parts = values if isinstance(values, (list, tuple)) else [values]
+    if any(isinstance(part, np.ma.MaskedArray) and np.ma.is_masked(part) for part in parts):
+        raise ValueError(f"{name} has masked values: fill them or drop their rows")
+
+
 def as_tensor(name: str, values: Any) -> Tensor:
     """Convert an array, a list or a DataFrame, for reading only: memory is shared if it can be."""
     if isinstance(values, Tensor):
         return values.detach()
-    if np.ma.is_masked(values):
-        raise ValueError(f"{name} has masked values: fill them or drop their rows")
+    check_unmasked(name, values)
     array = np.asarray(values)
     if array.dtype == object and _is_table_of_numbers(values):
         array = values.to_numpy(np.float64, na_value=np.nan)

@@ -12,11 +12,11 @@ import torch
 from sklearn.utils.validation import check_array
 from torch import Tensor
 
-from mlfast.arrays import as_tensor, can_share, check_finite
+from mlfast.arrays import as_tensor, can_share, check_finite, check_unmasked
 from mlfast.ops.checks import check_real, check_tensors
 from mlfast.ops.precision import working_dtype
 
-_BLOCK_VALUES = 1 << 21  # converted at a time
+BLOCK_VALUES = 1 << 21  # converted at a time
 
 
 def _check_array(X: Any, min_rows: int, accept_sparse: bool) -> Any:
@@ -24,6 +24,7 @@ def _check_array(X: Any, min_rows: int, accept_sparse: bool) -> Any:
     is_matrix = type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind in "biuf"
     if is_matrix and len(X) >= min_rows and X.shape[1] > 0:
         return X
+    check_unmasked("X", X)  # scikit-learn would drop the mask
     return check_array(
         X,
         accept_sparse="csr" if accept_sparse else False,
@@ -58,7 +59,7 @@ class Table:
 
     def blocks(self, multiple: int = 1) -> Iterator[Tensor]:
         """Dense rows in `dtype`, a few megabytes and a multiple of this many rows at a time."""
-        size = multiple * max(_BLOCK_VALUES // self.d // multiple, 1)
+        size = multiple * max(BLOCK_VALUES // self.d // multiple, 1)
         for start in range(0, self.n, size):
             block = self.values[start : start + size]
             block = block.toarray() if self.is_sparse else block
