@@ -1,30 +1,22 @@
 """`eigh`: the batched symmetric eigensolver."""
 
 import cmath
-import inspect
 import math
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from mlfast.kernels.eigh_sign import TIE_IN_EPS
 from mlfast.kernels.gpu import eigh as gpu_kernels
-from mlfast.ops import cusolver
+from mlfast.ops import cusolver, eigh_derivatives
 from mlfast.ops.backends import is_exporting, is_transformed, on_gpu, runs_kernel
-from mlfast.ops.checks import check_fits, check_floating, check_tensors, is_readable
-from mlfast.ops.precision import as_dtype, full_precision, is_autocast, working_dtype
-from mlfast.ops.registry import Function, kernel_op, needs_gradient, public_op
+from mlfast.ops.checks import check_fits, check_floating, check_tensors
+from mlfast.ops.eigh_derivatives import is_cheap_to_read, with_derivatives
+from mlfast.ops.precision import as_dtype, is_autocast, working_dtype
+from mlfast.ops.registry import kernel_op, needs_gradient, public_op
 
-_REPEATED_IN_EPS = 8  # eigenvalues this close, relative to the largest, are the same one
-_TOO_CLOSE_IN_EPS = 1000  # for a second derivative, whose error is eps / gap
 _FEWEST_UNSIGNED_ENTRIES = 1025  # below, LAPACK is done before a kernel has started
-
-
-def is_cheap_to_read(tensor: Tensor) -> bool:
-    """Whether a shortcut may depend on this tensor's values: a GPU would have to be waited for."""
-    return tensor.is_cpu and is_readable(tensor)
 
 
 def leading_signs(rows: Tensor) -> Tensor:
@@ -69,113 +61,7 @@ def _unsigned_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
 
 def _solve_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
     values, vectors = _unsigned_with_torch(a)
-    # Forward mode refuses a function whose result is a view.
-    return values, vectors.mul_(leading_signs(vectors.mT).mT).detach()
-
-
-def _rounding(values: Tensor, in_eps: int) -> Tensor:
-    return in_eps * torch.finfo(values.dtype).eps * values.abs().amax(-1, keepdim=True)
-
-
-def _differences(values: Tensor) -> Tensor:
-    """values[j] - values[i]."""
-    return values.unsqueeze(-2) - values.unsqueeze(-1)
-
-
-def _gaps(values: Tensor, ties_in_eps: int) -> tuple[Tensor, Tensor]:
-    """`_differences`, and whether each is within rounding of 0."""
-    gaps = _differences(values)
-    return gaps, gaps.abs() <= _rounding(values, ties_in_eps)[..., None]
-
-
-def _divide(numerators: Tensor, gaps: Tensor, is_left_out: Tensor) -> Tensor:
-    return torch.where(is_left_out, 0, numerators) / torch.where(is_left_out, 1, gaps)
-
-
-def without_second_derivative_at_ties(gradient: Tensor, values: Tensor) -> Tensor:
-    """`gradient`, but with a NaN derivative where eigenvalues are too close for a right one."""
-    is_tied = _gaps(values, _TOO_CLOSE_IN_EPS)[1].sum((-2, -1)) > values.shape[-1]
-    zero = (values - values.detach()).sum(-1).abs()
-    no_slope = torch.where(is_tied, (zero + ~is_tied).sqrt(), 0)  # √ has none at 0
-    return gradient + no_slope[..., None, None]
-
-
-def differentiable(plain: Any, with_jvp: Any) -> Any:
-    """Choose between two autograd functions: torch.compile cannot trace one that has `jvp`."""
-    if torch.compiler.is_compiling():
-        return plain
-    transforms = [level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()]
-    if "Jvp" in [name for name in transforms if name in ("Grad", "Jvp")][1:]:  # torch would give 0
-        raise NotImplementedError(
-            "a forward-mode derivative of eigh cannot be differentiated: use jacfwd(jacrev(f))"
-        )
-    return with_jvp
-
-
-def with_stored_signature(forward: Function) -> Function:
-    """`autograd.Function.apply` asks for the signature in every call, which is slow to derive."""
-    forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
-    return forward
-
-
-def _setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output)
-    ctx.set_materialize_grads(False)
-
-
-def _rotations(turn: Tensor, values: Tensor) -> Tensor:
-    """The skew part of `turn` over the gaps between eigenvalues, with 0 on the diagonal."""
-    skew = (turn - turn.mT).mul_(0.5)
-    if is_cheap_to_read(values) and (values.diff() > _rounding(values, _REPEATED_IN_EPS)).all():
-        gaps = _differences(values)
-        gaps.diagonal(0, -2, -1).fill_(1)
-        return skew / gaps
-    # Vectors of a repeated eigenvalue can turn freely among themselves. A function that has a
-    # gradient there does not change when they do: those terms are 0, not torch's 0 / 0.
-    gaps, is_tied = _gaps(values, _REPEATED_IN_EPS)
-    noise = _REPEATED_IN_EPS * torch.finfo(turn.dtype).eps * turn.abs().sum(-2, keepdim=True)
-    return _divide(skew, gaps, is_tied & (skew.abs() <= noise + noise.mT))
-
-
-def _backward(ctx: Any, d_values: Tensor | None, d_vectors: Tensor | None) -> Tensor | None:
-    if d_values is None and d_vectors is None:
-        return None
-    values, vectors = ctx.saved_tensors
-    with full_precision(values):
-        if d_vectors is None:
-            gradient = vectors * d_values[..., None, :] @ vectors.mT  # type: ignore[index]
-        else:
-            inner = _rotations(vectors.mT @ d_vectors, values)
-            inner = inner if d_values is None else inner + torch.diag_embed(d_values)
-            gradient = vectors @ inner @ vectors.mT
-    return (
-        without_second_derivative_at_ties(gradient, values) if torch.is_grad_enabled() else gradient
-    )
-
-
-class _Reference(torch.autograd.Function):
-    """torch's solver with our derivative."""
-
-    generate_vmap_rule = True
-    forward = staticmethod(with_stored_signature(_solve_with_torch))
-    setup_context = staticmethod(_setup_context)
-    backward = staticmethod(_backward)
-
-
-class _ReferenceWithJvp(_Reference):
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
-        _setup_context(ctx, inputs, output)
-        ctx.save_for_forward(*output)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> tuple[Tensor, Tensor]:
-        values, vectors = ctx.saved_tensors
-        with full_precision(values):
-            change = vectors.mT @ tangents[0] @ vectors
-            return change.diagonal(0, -2, -1).clone(), vectors @ _divide(
-                change, *_gaps(values, _REPEATED_IN_EPS)
-            )
+    return values, vectors.mul_(leading_signs(vectors.mT).mT)
 
 
 def _solve_cpu(a: Tensor, wants_vectors: bool) -> tuple[Tensor, Tensor]:
@@ -208,8 +94,8 @@ _eigh = kernel_op(
     cpu=lambda a: _solve_cpu(a, wants_vectors=True),
     gpu=lambda a: _solve_gpu(a, wants_vectors=True),
     fake=_eigh_fake,
-    setup_context=_setup_context,
-    backward=_backward,
+    setup_context=eigh_derivatives.setup_context,
+    backward=eigh_derivatives.backward,
 )
 _eigvalsh = kernel_op(
     "_eigvalsh",
@@ -269,6 +155,16 @@ def _lower(A: Tensor, UPLO: str) -> Tensor:
     return as_dtype(lower, working_dtype(A))
 
 
+def _solve(a: Tensor, uses_vectors: bool = True) -> tuple[Tensor, Tensor]:
+    if _runs_kernel("eigh", a):
+        return _solve_with_kernel(a)
+    if a.numel() == 0 or a.is_complex():
+        return _linalg(a).eigh(a)
+    if may_be_differentiated(a):
+        return with_derivatives(a, *_solve_with_torch(a.detach()), uses_vectors)
+    return _solve_with_torch(a)
+
+
 def _as_result(result: Tensor, A: Tensor) -> Tensor:
     if result.dtype == A.dtype or A.is_complex() or is_autocast(A):  # as torch's under autocast
         return result
@@ -280,9 +176,9 @@ def eigh(A: Tensor, UPLO: str = "L") -> tuple[Tensor, Tensor]:
     """Compute the eigenvalues and eigenvectors of each symmetric matrix in a batch.
 
     As `torch.linalg.eigh`, but the largest entry of each vector is positive, a matrix with NaN or
-    Inf gives NaN for itself alone, and half types are computed in float32. At a repeated eigenvalue
-    the gradient leaves out rotations within its eigenspace, where torch's is NaN. That is right for
-    functions of whole eigenspaces, but not for `V f(values) Vᵀ`: use `sqrtm` and its kind for that.
+    Inf gives NaN for itself alone, and half types are computed in float32. Where an eigenvalue
+    repeats, the derivatives of the other eigenpairs and of a projector are finite, unlike torch's.
+    That of `V f(values) Vᵀ` is NaN there: `sqrtm` and its kind have the right one.
 
     Parameters
     ----------
@@ -300,15 +196,7 @@ def eigh(A: Tensor, UPLO: str = "L") -> tuple[Tensor, Tensor]:
     >>> eigh(torch.tensor([[2.5, 1.0], [1.0, 2.5]])).eigenvalues
     tensor([1.5000, 3.5000])
     """
-    a = _lower(A, UPLO)
-    if _runs_kernel("eigh", a):
-        values, vectors = _solve_with_kernel(a)
-    elif a.numel() == 0 or a.is_complex():
-        values, vectors = _linalg(a).eigh(a)
-    elif may_be_differentiated(a):
-        values, vectors = differentiable(_Reference, _ReferenceWithJvp).apply(a)
-    else:
-        values, vectors = _solve_with_torch(a)
+    values, vectors = _solve(_lower(A, UPLO))
     return torch.return_types.linalg_eigh((_as_result(values, A), _as_result(vectors, A)))  # type: ignore[attr-defined]
 
 
@@ -317,7 +205,7 @@ def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
     """The eigenvalues of `eigh`, at a fraction of its cost where they need no gradient."""
     a = _lower(A, UPLO)
     if may_be_differentiated(a) or a.numel() == 0:
-        return eigh(A, UPLO)[0]
+        return _as_result(_solve(a, uses_vectors=False)[0], A)
     if _runs_kernel("eigvalsh", a):
         return _as_result(_eigvalsh(a.reshape(-1, *a.shape[-2:])).view(a.shape[:-1]), A)
     lower, factor = _finite_triangles(a)

@@ -5,6 +5,7 @@ entry with the divided differences (f(a) - f(b)) / (a - b). Each function writes
 that stays accurate as b nears a, so repeated eigenvalues are no special case.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,13 +13,11 @@ import torch
 from torch import Tensor
 
 from mlfast.ops.checks import check_floating
-from mlfast.ops.eigh import (
-    check_square,
+from mlfast.ops.eigh import check_square, eigh, may_be_differentiated, unsigned_eigh
+from mlfast.ops.eigh_derivatives import (
     differentiable,
-    eigh,
     is_cheap_to_read,
-    may_be_differentiated,
-    unsigned_eigh,
+    rounding_errors,
     with_stored_signature,
     without_second_derivative_at_ties,
 )
@@ -68,9 +67,7 @@ def _clamp_slopes(a: Tensor, b: Tensor, floor: float) -> Tensor:
 
 
 _FUNCTIONS = {
-    "sqrt": _ScalarFunction(
-        lambda x, _: _root(x), lambda a, b, _: 1 / (a.clamp(min=0).sqrt() + b.clamp(min=0).sqrt())
-    ),
+    "sqrt": _ScalarFunction(lambda x, _: _root(x), lambda a, b, _: 1 / (a.sqrt() + b.sqrt())),
     "invsqrt": _ScalarFunction(
         lambda x, _: x.rsqrt(), lambda a, b, _: -a.rsqrt() * b.rsqrt() / (a.sqrt() + b.sqrt())
     ),
@@ -80,15 +77,47 @@ _FUNCTIONS = {
 }
 
 
+def _lifted(values: Tensor, vectors: Tensor) -> Tensor:
+    """Eigenvalues that are only rounding error, as that error and not as the root's pole.
+
+    The covariance of too few rows then has a finite derivative with respect to those rows.
+    """
+    return values.abs().maximum(rounding_errors(values, vectors)) + 0 * _root(values.detach())
+
+
+def _weighted(change: Tensor, slopes: Tensor, vectors: Tensor) -> Tensor:
+    return vectors @ (vectors.mT @ change @ vectors * slopes) @ vectors.mT
+
+
+def _root_derivative(change: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
+    """A row of zeros has an infinite slope, which reaches only the entries that it belongs to."""
+    eps = torch.finfo(values.dtype).eps
+    if is_cheap_to_read(values) and (values[..., 0] > eps * values[..., -1]).all():
+        return _weighted(change, _slopes("sqrt", values), vectors)
+    slopes = _slopes("sqrt", _lifted(values, vectors))
+    is_pole = slopes.isinf()
+    at_poles = _weighted(change, is_pole.to(slopes.dtype), vectors).detach()
+    finite = _weighted(change, torch.where(is_pole, 0, slopes), vectors)
+    return finite + torch.where(at_poles == 0, 0, at_poles * math.inf)
+
+
+def _slopes(name: str, values: Tensor, parameter: float = 0.0) -> Tensor:
+    return _FUNCTIONS[name].slopes(values.unsqueeze(-1), values.unsqueeze(-2), parameter)
+
+
 def _derivative(ctx: Any, change: Tensor) -> Tensor:
     matrix, values, vectors = ctx.saved_tensors
     is_differentiated = torch.is_grad_enabled() and matrix.requires_grad
     if is_differentiated:  # the saved eigenpairs are constants to autograd
         values, vectors = eigh(matrix)
-    slopes = _FUNCTIONS[ctx.name].slopes(values.unsqueeze(-1), values.unsqueeze(-2), ctx.parameter)
     with full_precision(change):
-        result = vectors @ (vectors.mT @ change @ vectors * slopes) @ vectors.mT
-    return without_second_derivative_at_ties(result, values) if is_differentiated else result
+        if ctx.name == "sqrt":
+            result = _root_derivative(change, values, vectors)
+        else:
+            result = _weighted(change, _slopes(ctx.name, values, ctx.parameter), vectors)
+    if is_differentiated:
+        return without_second_derivative_at_ties(result, values, vectors)
+    return result
 
 
 class _MatrixFunction(torch.autograd.Function):

@@ -151,3 +151,95 @@ def test_second_derivatives_are_right_or_loud(op):
     )
     with pytest.raises(NotImplementedError, match="jacrev"):
         torch.func.jacfwd(torch.func.jacfwd(along(apart)))(zero)
+
+
+def derivatives(function, matrix, direction):
+    """Along `direction`: in reverse mode, in forward mode, and by differentiating twice."""
+    (gradient,) = torch.autograd.grad(function(matrix.requires_grad_()), matrix)
+    twice = torch.autograd.functional.jvp(function, matrix.detach(), direction)[1]
+    with mlfast.use_backend("reference"):
+        forward = torch.func.jvp(function, (matrix.detach(),), (direction,))[1]
+    return torch.stack(((gradient * direction).sum(), forward, twice))
+
+
+def symmetric(n, dtype):
+    matrix = torch.randn(n, n, dtype=dtype)
+    return matrix + matrix.T
+
+
+TIES = {
+    "identity": lambda: torch.eye(4).double(),
+    "diagonal": lambda: torch.tensor([3.0, 3, 2, 5]).double().diag(),
+    "rotated": lambda: with_spectrum(torch.tensor([1.0, 1, 1, 5]).double()),
+    "beside a large one": lambda: torch.tensor([2.0, 2, 3, 40]).double().diag(),
+    "nearly": lambda: with_spectrum(torch.tensor([1.0, 1 + 1e-15, 2, 5], dtype=torch.float64)),
+}
+
+
+@pytest.mark.parametrize("weighting", ["random", "ones", "one entry"])
+@pytest.mark.parametrize("name", TIES)
+@pytest.mark.parametrize(("scalar", "op"), [(torch.rsqrt, ops.invsqrtm), (torch.log, ops.logm)])
+def test_function_written_by_hand_is_right_or_nan(scalar, op, name, weighting, dtype, backend):
+    matrix, direction = TIES[name]().to(dtype), symmetric(4, dtype)
+    weights = symmetric(4, dtype) if weighting == "random" else torch.ones_like(matrix)
+    if weighting == "one entry":
+        weights = torch.eye(4, dtype=dtype)[0].outer(torch.eye(4, dtype=dtype)[1])
+
+    def by_hand(a):
+        values, vectors = ops.eigh(a)
+        return (vectors * scalar(values) @ vectors.T * weights).sum()
+
+    right = derivatives(lambda a: (op(a) * weights).sum(), matrix, direction)[0]
+    found = derivatives(by_hand, matrix, direction)
+    assert (found.isnan() | found.isclose(right, rtol=1e-3, atol=1e-4)).all(), (found, right)
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_projector_and_top_pair_stay_finite_in_every_mode(turned, dtype, backend):
+    spectrum = torch.tensor([1.0, 1, 1, 5]).double()
+    matrix = (with_spectrum(spectrum) if turned else spectrum.diag()).to(dtype)
+    direction, weights = symmetric(4, dtype), symmetric(4, dtype)
+
+    def projector(a, columns):
+        vectors = ops.eigh(a).eigenvectors[:, columns]
+        return (vectors @ vectors.T * weights).sum()
+
+    def top_pair(a):
+        values, vectors = ops.eigh(a)
+        return values[3] + vectors[:, 3] @ weights @ vectors[:, 3]
+
+    top = torch.linalg.eigh(matrix).eigenvectors[:, 3]
+    turn = (direction @ top - top * (top @ direction @ top)) / (5 - 1)
+    right = (2 * top @ weights @ turn).expand(3)
+    assert_near(derivatives(lambda a: projector(a, slice(3, 4)), matrix, direction), right, 300)
+    assert_near(derivatives(lambda a: -projector(a, slice(3)), matrix, direction), right, 300)
+    found = derivatives(top_pair, matrix, direction)[:2]
+    assert_near(found, right[:2] + top @ direction @ top, 300)
+
+
+def test_one_vector_of_a_repeated_eigenvalue_has_no_gradient(backend):
+    matrices = with_spectrum(torch.tensor([[1.0, 1, 5], [1, 2, 5], [1, 3, 5]]).double())
+    vectors = ops.eigh(matrices.requires_grad_()).eigenvectors
+    (vectors[..., 0] * torch.randn(3)).sum().backward()
+    assert matrices.grad.isnan().any((1, 2)).tolist() == [True, False, False]
+
+
+def test_small_eigenvalues_are_not_tied_by_a_large_one(backend):
+    matrix, direction = torch.tensor([1.0, 2, 1e9]).diag(), symmetric(3, torch.float32)
+    ours, stock = (
+        derivatives(lambda a, eigh=eigh: eigh(a)[1][0, 1] * eigh(a)[1][1, 1], matrix, direction)
+        for eigh in (ops.eigh, torch.linalg.eigh)
+    )
+    assert_near(ours, stock)
+
+
+def test_sum_of_repeated_eigenvalues_has_its_derivative():
+    def trace(a):
+        return ops.eigvalsh(a).sum()
+
+    matrix, direction = torch.eye(3), symmetric(3, torch.float32)
+    with mlfast.use_backend("reference"):
+        for function in (trace, torch.compile(trace, fullgraph=True, backend="aot_eager")):
+            (gradient,) = torch.autograd.grad(function(matrix.requires_grad_()), matrix)
+            assert_near(gradient, torch.eye(3))
+    assert_near(torch.func.jvp(trace, (matrix,), (direction,))[1], direction.trace())

@@ -43,3 +43,34 @@ def test_root_of_a_singular_matrix(backend):
 def test_matrix_outside_the_domain_gives_nan_for_itself_alone(function):
     matrices = with_spectrum(torch.tensor([[1.0, 2], [-1, 2]]).double())
     assert function(matrices).isnan().all((1, 2)).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("position", [0, 2, 4])
+@pytest.mark.parametrize("whole", [False, True], ids=["its block", "all of it"])
+def test_gradient_of_the_root_beside_a_constant_column(position, whole, dtype, backend):
+    moving, weights = torch.randn(30, 4, dtype=dtype).requires_grad_(), torch.randn(5, 5)
+    others = [index for index in range(5) if index != position]
+    if not whole:
+        weights[position] = weights[:, position] = 0
+    padded = torch.cat((moving[:, :position], torch.ones(30, 1), moving[:, position:]), 1)
+    losses = (
+        (ops.sqrtm(ops.covariance(padded)) * weights).sum(),
+        (ops.sqrtm(ops.covariance(moving)) * weights[others][:, others]).sum(),
+    )
+    ours, right = (torch.autograd.grad(loss, moving)[0] for loss in losses)
+    torch.testing.assert_close(ours, right, rtol=1e-3, atol=1e-4)
+
+
+def test_gradient_of_the_root_of_a_covariance_of_few_rows(backend):
+    x = torch.randn(20, 4, 9, dtype=torch.float64, requires_grad=True)
+    ours = ops.sqrtm(ops.covariance(x)).diagonal(0, 1, 2).sum()
+    right = torch.linalg.svdvals(x - x.mean(1, keepdim=True))[:, :3].sum() / 3**0.5
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, x) for y in (ours, right)), rtol=0, atol=1e-6
+    )
+
+
+def test_slope_of_the_root_at_zero_is_infinite_there_alone():
+    matrix = torch.tensor([0.0, 4]).diag().requires_grad_()
+    ops.sqrtm(matrix).sum().backward()
+    assert matrix.grad.tolist() == [[torch.inf, 0.5], [0.5, 0.25]]

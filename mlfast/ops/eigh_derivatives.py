@@ -1,0 +1,223 @@
+"""The derivatives of a symmetric eigendecomposition: right, or NaN.
+
+A change dA turns vector j towards vector i by (vᵢᵀ dA vⱼ) / (λⱼ - λᵢ). At a repeated eigenvalue
+that is a division by 0, and what is right depends on the function that uses the vectors. A
+projector, or one that ignores them, has no such term. `V f(λ) Vᵀ` has one that holds f′(λ), which
+cannot be seen from here.
+"""
+
+import inspect
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlfast.ops.checks import is_readable
+from mlfast.ops.precision import full_precision
+from mlfast.ops.registry import Function
+
+# Distances in rounding errors.
+_NOISE = 8  # nothing is known of a difference this small
+_REPEATED = 64  # a solver can leave the copies of one eigenvalue this far apart
+_CLOSE = 1000  # dividing by such a gap leaves under three digits
+
+
+def is_cheap_to_read(tensor: Tensor) -> bool:
+    """Whether a shortcut may depend on this tensor's values: a GPU would have to be waited for."""
+    return tensor.is_cpu and is_readable(tensor)
+
+
+def rounding_errors(values: Tensor, vectors: Tensor) -> Tensor:
+    """How far rounding the matrix moves each eigenvalue: by the entries that its vector meets."""
+    squares = vectors.detach().square()
+    diagonal = (squares * values.detach().abs().unsqueeze(-2)).sum(-1, keepdim=True)
+    return torch.finfo(values.dtype).eps * (squares * diagonal).sum(-2)
+
+
+def _differences(values: Tensor) -> Tensor:
+    """values[j] - values[i]."""
+    return values.unsqueeze(-2) - values.unsqueeze(-1)
+
+
+def _larger(values: Tensor) -> Tensor:
+    """max(values[i], values[j])."""
+    return values.unsqueeze(-2).maximum(values.unsqueeze(-1))
+
+
+def _off_diagonal(like: Tensor) -> Tensor:
+    return ~torch.eye(like.shape[-1], dtype=torch.bool, device=like.device)
+
+
+def _ties(values: Tensor, vectors: Tensor, distance: int) -> Tensor:
+    """Which two eigenvalues are within `distance` of their own rounding errors."""
+    blur = _larger(rounding_errors(values, vectors))
+    return (_differences(values).abs() <= distance * blur) & _off_diagonal(values)
+
+
+def _closeness(values: Tensor) -> Tensor:
+    """A gap wider than this needs no care, whatever the vectors."""
+    return _CLOSE * torch.finfo(values.dtype).eps * values.abs().amax(-1, keepdim=True)
+
+
+def _divide(numerators: Tensor, gaps: Tensor, is_left_out: Tensor) -> Tensor:
+    return torch.where(is_left_out, 0, numerators) / torch.where(is_left_out, 1, gaps)
+
+
+def _zero_without_slope(x: Tensor, condition: Tensor) -> Tensor:
+    """Zeros, whose derivative with respect to `x` is NaN where `condition` holds."""
+    zero = (x - x.detach()).abs()
+    return torch.where(condition, (zero + ~condition).sqrt(), 0)  # √ has none at 0
+
+
+def without_second_derivative_at_ties(gradient: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
+    """`gradient`, but with a NaN derivative where eigenvalues are too close for a right one."""
+    has_tie = _ties(values, vectors, _CLOSE).flatten(-2).any(-1)
+    return gradient + _zero_without_slope(values.sum(-1), has_tie)[..., None, None]
+
+
+def _may_depend_on_values(turn: Tensor, d_values: Tensor, noise: Tensor) -> Tensor:
+    """For which two vectors the function may be `V f(λ) Vᵀ` with f′ ≠ 0.
+
+    Its `turn` is 2 f(λ) W for some symmetric W, and its `d_values` are f′(λ) times W's diagonal.
+    """
+    has_slope = _larger(d_values.abs()) > 0
+    diagonal_is_blind = _larger(turn.diagonal(0, -2, -1).abs()) <= noise
+    return has_slope | (diagonal_is_blind & (turn.abs() > noise))
+
+
+def _rotations_near_ties(
+    turn: Tensor, values: Tensor, vectors: Tensor, d_values: Tensor | None = None
+) -> Tensor:
+    skew, gaps = (turn - turn.mT) / 2, _differences(values)
+    widths, blur = gaps.detach().abs(), _larger(rounding_errors(values, vectors))
+    is_pair, is_tied = _off_diagonal(values), widths <= _REPEATED * blur
+    noise = _NOISE * torch.finfo(turn.dtype).eps * _larger(turn.detach().norm(dim=-2))
+    # The function does not change when these two close vectors turn into each other.
+    is_flat = is_pair & (skew.abs() <= noise) & (widths <= _closeness(values)[..., None])
+    is_unknown = is_pair & ~is_flat & (widths <= _NOISE * blur)
+    is_zero = is_flat
+    if d_values is not None:
+        # Of a multiple of the identity, only `V f(λ) Vᵀ` has a derivative, even if f(λ) is 0.
+        is_scalar = is_tied.flatten(-2).all(-1)[..., None, None]
+        is_zero = is_flat & ~is_scalar & ~_may_depend_on_values(turn, d_values, noise)
+        # A term as large as the values' own would be lost in the noise.
+        is_drowned = is_tied | (noise > widths * d_values.abs().amax(-1)[..., None, None])
+        is_unknown = is_unknown | (is_flat & ~is_zero & is_drowned)
+    skew = skew - torch.where(is_zero, skew.detach(), 0)  # 0, but with its derivative
+    rotations = _divide(skew, gaps, ~is_pair | (is_zero & is_tied))
+    if d_values is not None and torch.is_grad_enabled():  # as `jvp`, for its double-backward form
+        rotations = (
+            rotations + _zero_without_slope(d_values, (is_tied & is_pair).any(-1)).diag_embed()
+        )
+    return torch.where(is_unknown, math.nan, rotations)
+
+
+def _rotations(turn: Tensor, values: Tensor, vectors: Tensor, d_values: Tensor | None) -> Tensor:
+    """The skew part of `turn` over the gaps between eigenvalues, with 0 on the diagonal."""
+    arguments = (turn, values, vectors) if d_values is None else (turn, values, vectors, d_values)
+    if not all(is_cheap_to_read(argument) for argument in arguments):
+        return _rotations_near_ties(*arguments)
+    is_close = (values.diff() <= _closeness(values)).any(-1)
+    count = int(is_close.sum())
+    if count and (torch.is_grad_enabled() or 2 * count > is_close.numel()):
+        return _rotations_near_ties(*arguments)
+    gaps = _differences(values)
+    gaps.diagonal(0, -2, -1).fill_(1)
+    rotations = (turn - turn.mT).mul_(0.5) / gaps
+    if count:
+        rotations[is_close] = _rotations_near_ties(*(part[is_close] for part in arguments))
+    return rotations
+
+
+def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+    """For `backward`, of a function that returns ascending values and vectors in columns."""
+    ctx.save_for_backward(*output)
+    ctx.set_materialize_grads(False)
+
+
+def backward(ctx: Any, d_values: Tensor | None, d_vectors: Tensor | None) -> Tensor | None:
+    """The gradient with respect to the matrix."""
+    if d_values is None and d_vectors is None:
+        return None
+    values, vectors = ctx.saved_tensors
+    with full_precision(values):
+        if d_vectors is None:
+            gradient = vectors * d_values[..., None, :] @ vectors.mT  # type: ignore[index]
+        else:
+            inner = _rotations(vectors.mT @ d_vectors, values, vectors, d_values)
+            inner = inner if d_values is None else inner + torch.diag_embed(d_values)
+            gradient = vectors @ inner @ vectors.mT
+    if torch.is_grad_enabled():
+        return without_second_derivative_at_ties(gradient, values, vectors)
+    return gradient
+
+
+def differentiable(plain: Any, with_jvp: Any) -> Any:
+    """Choose between two autograd functions: torch.compile cannot trace one that has `jvp`."""
+    if torch.compiler.is_compiling():
+        return plain
+    transforms = [level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()]
+    if "Jvp" in [name for name in transforms if name in ("Grad", "Jvp")][1:]:  # torch would give 0
+        raise NotImplementedError(
+            "a forward-mode derivative of eigh cannot be differentiated: use jacfwd(jacrev(f))"
+        )
+    return with_jvp
+
+
+def with_stored_signature(forward: Function) -> Function:
+    """`autograd.Function.apply` asks for the signature in every call, which is slow to derive."""
+    forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
+    return forward
+
+
+class _Eigenpairs(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    @with_stored_signature
+    def forward(
+        matrix: Tensor, values: Tensor, vectors: Tensor, uses_vectors: bool
+    ) -> tuple[Tensor, Tensor]:
+        return values.clone(), vectors.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+        setup_context(ctx, inputs, output)
+        ctx.uses_vectors = inputs[3]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        d_values, d_vectors = gradients
+        if torch.compiler.is_compiling() and not ctx.uses_vectors:  # it passes zeros for None
+            d_vectors = None
+        return backward(ctx, d_values, d_vectors), None, None, None
+
+
+class _EigenpairsWithJvp(_Eigenpairs):
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+        _Eigenpairs.setup_context(ctx, inputs, output)
+        ctx.save_for_forward(*output)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> tuple[Tensor, Tensor]:
+        """Tied vectors do not turn into each other, which is right for a projector.
+
+        It is wrong for `V f(λ) Vᵀ`, which gets NaN from the values that the change splits.
+        """
+        values, vectors = ctx.saved_tensors
+        is_tied = _ties(values, vectors, _REPEATED)
+        with full_precision(values):
+            change = vectors.mT @ tangents[0] @ vectors
+            rotations = _divide(change, _differences(values), is_tied | ~_off_diagonal(values))
+            is_split = (is_tied & (change != 0)).any(-1) & ctx.uses_vectors
+            return torch.where(is_split, math.nan, change.diagonal(0, -2, -1)), vectors @ rotations
+
+
+def with_derivatives(
+    matrix: Tensor, values: Tensor, vectors: Tensor, uses_vectors: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Let autograd follow all eigenpairs of `matrix`, however they were found."""
+    function = differentiable(_Eigenpairs, _EigenpairsWithJvp)
+    return function.apply(matrix, values, vectors, uses_vectors)
