@@ -12,16 +12,23 @@ from torch import Tensor
 from mlfast.arrays import as_tensor
 from mlfast.estimators import krylov
 from mlfast.estimators.base import Transformer
+from mlfast.estimators.moments import EPS64
+from mlfast.estimators.solution import Columns, Solution
 from mlfast.ops.checks import check_fits
+from mlfast.ops.covariance import Observations
+from mlfast.ops.eigh import leading_signs
 from mlfast.ops.pca import leading_pairs
 from mlfast.ops.product import product
 from mlfast.ops.registry import needs_gradient
+from mlfast.ops.resolution import graded_svd, is_resolved
+from mlfast.sklearn_internals import constraints_of
 from mlfast.tables import Table
 
 _KERNELS = ("linear", "rbf", "poly")
 _BLOCK_ROWS = 2048  # transformed at a time
 _LARGEST_DIRECT = 2048  # with more rows, a direct solution is the last resort
 _OVERSAMPLES, _TOLERANCE = 2, 1e-12
+_LARGEST_EXPONENT = 1e6  # from which a small one can be left by subtraction, with ten digits
 
 
 def _affordable_products(n: int, width: int) -> int:
@@ -47,6 +54,34 @@ def _centre(matrix: Tensor, column_means: Tensor) -> Tensor:
     return matrix.sub_(column_means).sub_(matrix.mean(1, keepdim=True))
 
 
+def _linear_pairs(x: Tensor, values: Tensor, rows: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
+    """The linear kernel's pairs as found, or from an SVD if its products have drowned some."""
+    (n, _), k = x.shape, len(values)
+    mean, centred = Observations(x, None, 1).weighted_rows()
+    squares = centred.square().sum(0)
+    if is_resolved(values, error, n, squares, x.dtype).all():
+        return values.where(values > error, 0), rows
+    left, singular_values, components = graded_svd(centred)
+    columns = Columns(n, mean, squares / (n - 1), None, x.dtype)
+    found = min(k, len(components))
+    signal, _ = Solution(components, singular_values.square() / (n - 1), columns).signal(found)
+    # Beyond the columns' count, any orthonormal vectors will do.
+    rows = torch.linalg.qr(torch.cat((left[:, :found], rows[found:].T), 1)).Q.T
+    return torch.cat((signal * (n - 1), values.new_zeros(k - found))), rows * leading_signs(rows)
+
+
+def _linear_scores(x: Tensor, fitted: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
+    """Project on the axes themselves: a row's kernel values have lost its small columns."""
+    mean, centred = Observations(fitted, None, 1).weighted_rows()
+    is_real = values > 0
+    # QR removes what large axes leak into small ones, exactly if the large columns come first.
+    order = centred.abs().amax(0).argsort(descending=True)
+    axes, triangle = torch.linalg.qr((centred.T @ vectors[:, is_real])[order])
+    weights = fitted.new_zeros(len(order), len(values))
+    weights[order[:, None], is_real.nonzero()[:, 0]] = axes * triangle.diagonal().sign()
+    return product(x, weights, mean).contiguous()
+
+
 class KernelPCA(Transformer):
     """PCA in a kernel's feature space, with scikit-learn's attributes and signs.
 
@@ -69,8 +104,8 @@ class KernelPCA(Transformer):
     """
 
     _accepts_sparse = False
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        name: decomposition.KernelPCA._parameter_constraints[name]
+    _constraints: ClassVar = {
+        name: constraints_of(decomposition.KernelPCA)[name]
         for name in ("n_components", "gamma", "degree", "coef0")
     }
 
@@ -97,9 +132,13 @@ class KernelPCA(Transformer):
         x, fitted = x - centre, fitted - centre
         if self.kernel == "linear":
             return product(x, fitted.T)
+        squares = fitted.square().sum(1)
+        if gamma * squares.max() > _LARGEST_EXPONENT:
+            distances = torch.cdist(x, fitted, compute_mode="donot_use_mm_for_euclid_dist")
+            return distances.square().mul_(-gamma).exp_()
         # Two more columns add the squared norms within the product.
         left = torch.column_stack((-2 * x, x.square().sum(1), x.new_ones(len(x))))
-        right = torch.column_stack((fitted, x.new_ones(len(fitted)), fitted.square().sum(1)))
+        right = torch.column_stack((fitted, x.new_ones(len(fitted)), squares))
         return product(-gamma * left, right.T).clamp_(max=0).exp_()
 
     def fit(self, X: Any, y: Any = None) -> Self:
@@ -109,13 +148,13 @@ class KernelPCA(Transformer):
 
     def fit_transform(self, X: Any, y: Any = None) -> Any:
         table, matrix = self._fit(X)  # `transform` would compute this matrix again
-        if table.is_tensor and needs_gradient(X):
+        if self.kernel == "linear" or (table.is_tensor and needs_gradient(X)):
             return self.transform(X)
         return table.like(self._project(matrix).to(table.dtype))
 
     def _fit(self, X: Any) -> tuple[Table, Tensor]:
         """Returns the checked `X`, and its centred kernel matrix."""
-        self._validate_params()
+        self._check_parameters()
         if self.kernel not in _KERNELS:
             raise ValueError(
                 f"kernel must be one of {', '.join(map(repr, _KERNELS))}, got {self.kernel!r}"
@@ -129,8 +168,11 @@ class KernelPCA(Transformer):
 
         k = min(self.n_components or table.n, table.n)
         values, rows = _leading_pairs(_centre(matrix, means), k)
-        noise = math.sqrt(table.n) * torch.finfo(values.dtype).eps * 4 * size.maximum(values[0])
-        values = torch.where(values > noise, values, 0)
+        noise = math.sqrt(table.n) * EPS64 * 4 * size.maximum(values[0])
+        if self.kernel == "linear":
+            values, rows = _linear_pairs(x, values, rows, noise)
+        else:
+            values = values.where(values > noise, 0)
         k = k if self.n_components else int((values > 0).sum())
 
         validate_data(self, X, skip_check_array=True)
@@ -157,6 +199,11 @@ class KernelPCA(Transformer):
         table = Table(X, accept_sparse=False)
         validate_data(self, X, reset=False, skip_check_array=True)
         fitted, means = (self._tensor(name, table.device) for name in ("X_fit_", "_column_means"))
+        if self.kernel == "linear":
+            x = (X if table.is_tensor else table.dense()).double()
+            table.require_finite(x.detach())
+            pairs = (self._tensor(name, table.device) for name in ("eigenvalues_", "eigenvectors_"))
+            return table.like(_linear_scores(x, fitted, *pairs).to(table.dtype))
         scores = []
         for rows in (X if table.is_tensor else table.dense()).split(_BLOCK_ROWS):
             matrix = self._kernel_matrix(rows.double(), fitted)

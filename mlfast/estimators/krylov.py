@@ -1,40 +1,45 @@
-"""The largest eigenpairs of a matrix that is known only by its products: block Lanczos."""
+"""The largest eigenpairs of a matrix that is known only by its products: block Lanczos.
 
-from collections.abc import Callable
+Vectors are rows, and `start` is a random block of at least k of them.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from mlfast.ops.eigh import leading_signs
+from mlfast.ops.resolution import ERROR_IN_EPS
 
 # In blocks of vectors: when the basis has grown to the first size, it is cut back to the second.
 MOST_BLOCKS, _KEPT_BLOCKS = 8, 3
 MOST_PRODUCTS = 2000
-ROUNDING = 1e-13  # of a float64 product, relative to the largest eigenvalue
+_ROUNDING = 1e-13  # of a float64 product, relative to the largest eigenvalue
+_CLEAR = 1e6  # an eigenvalue this far above the rounding of the products can be trusted
+_ERROR = ERROR_IN_EPS * torch.finfo(torch.float64).eps
+
+_Product = Callable[[Tensor], Tensor]
 
 
 class StalledError(RuntimeError):
     """The pairs were not within the tolerance after the products that were allowed."""
 
 
+def _without(block: Tensor, basis: Tensor) -> Tensor:
+    return block.addmm(block @ basis.T, basis, alpha=-1)
+
+
 def _orthonormal(block: Tensor, basis: Tensor) -> Tensor:
     for _ in range(2):  # once is not enough if the block lies nearly within the basis
-        block = torch.linalg.qr(block.addmm(block @ basis.T, basis, alpha=-1).T).Q.T
+        block = torch.linalg.qr(_without(block, basis).T).Q.T
     return block
 
 
-def leading_pairs(
-    multiply: Callable[[Tensor], Tensor],
-    start: Tensor,
-    k: int,
-    tolerance: float,
-    most_products: int = MOST_PRODUCTS,
-) -> tuple[Tensor, Tensor]:
-    """Return the k largest eigenvalues, descending, and their vectors.
-
-    Vectors are rows, and `start` is a random block of at least k. Each pair (λ, v) that is returned
-    has ‖A v - λ v‖ ≤ `tolerance` λ, or as little as float64 allows beside the largest λ.
-    """
+def _estimates(
+    multiply: _Product, start: Tensor, k: int, most_products: int
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """After each product: the k largest values, their vectors v, and the residuals A v - λ v."""
     width, block, size = len(start), start, 0
     basis, images = start.new_empty(2, MOST_BLOCKS * width, start.shape[1])
     projected = start.new_zeros(len(basis), len(basis))  # its lower triangle
@@ -47,11 +52,77 @@ def leading_pairs(
         values, mixtures = values.flip(0), columns.T.flip(0)
         vectors = mixtures[:width] @ basis[:size]
         block = (mixtures[:width] @ images[:size]).addcmul_(vectors, values[:width, None], value=-1)
-        residual, sizes = block[:k].norm(dim=1), values[:k].abs()
-        if (residual <= tolerance * sizes + ROUNDING * sizes[0]).all():
-            return values[:k], vectors[:k] * leading_signs(vectors[:k])
+        yield values[:k], vectors[:k], block[:k]
         if size == len(basis):
             size = _KEPT_BLOCKS * width
             basis[:size], images[:size] = mixtures[:size] @ basis, mixtures[:size] @ images
             projected[:size, :size] = images[:size] @ basis[:size].T
-    raise StalledError(f"the iterative solver stalled at {(residual / sizes).max():.1e}: raise tol")
+    worst = (block[:k].norm(dim=1) / values[:k].abs()).max()
+    raise StalledError(f"the iterative solver stalled at {worst:.1e}: raise tol")
+
+
+def _has_converged(values: Tensor, residuals: Tensor, tolerance: float, floor: Tensor) -> bool:
+    return bool((residuals.norm(dim=1) <= tolerance * values.abs() + floor).all())
+
+
+def leading_pairs(
+    multiply: _Product, start: Tensor, k: int, tolerance: float, most_products: int
+) -> tuple[Tensor, Tensor]:
+    """Return the k largest eigenvalues of a stored matrix, descending, and their vectors.
+
+    Each pair (λ, v) has ‖A v - λ v‖ ≤ `tolerance` λ, or as little as the matrix's rounding allows.
+    """
+    return next(
+        (values, vectors * leading_signs(vectors))
+        for values, vectors, residuals in _estimates(multiply, start, k, most_products)
+        if _has_converged(values, residuals, tolerance, _ROUNDING * values[0].abs())
+    )
+
+
+def _deflated(multiply: _Product, found: Tensor, block: Tensor) -> Tensor:
+    """The product within the complement of `found`. One projection would leave its rounding."""
+    image = multiply(_without(_without(block, found), found))
+    return _without(_without(image, found), found)
+
+
+def _next_level(
+    multiply: _Product, start: Tensor, k: int, tolerance: float, spread: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Those of the k largest pairs that the largest does not drown. `spread` sizes the data."""
+    for values, vectors, residuals in _estimates(multiply, start, k, MOST_PRODUCTS):
+        largest = values[0].abs()
+        floor = _ROUNDING * largest + _ERROR * spread * (largest.sqrt() + _ERROR * spread)
+        least = (_CLEAR * _ROUNDING * largest).maximum(100 * floor)
+        count = int((values > least).sum()) or k  # if none, only the data's rounding is left
+        if _has_converged(values[:count], residuals[:count], tolerance, floor):
+            return values[:count], vectors[:count]
+    raise AssertionError("the estimates end only by raising")
+
+
+def _polished(multiply: _Product, values: Tensor, vectors: Tensor) -> Tensor:
+    """One more product, after which even a vector's smallest entries have their digits."""
+    images = multiply(vectors) / values[:, None]
+    return torch.linalg.solve_triangular(
+        torch.linalg.cholesky(images @ images.T), images, upper=False
+    )
+
+
+def graded_pairs(
+    multiply: _Product, start: Tensor, k: int, tolerance: float, diagonal: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`leading_pairs` of XᵀX, for a `multiply` that goes through X, and XᵀX's `diagonal`.
+
+    Pairs far above the others are found first and projected out, so each meets its own tolerance.
+    """
+    values, found, product = start.new_empty(0), start[:0], multiply
+    while True:
+        spread = (diagonal @ (1 - found.square().sum(0)).clamp(min=0)).sqrt()
+        more, vectors = _next_level(product, start, k - len(found), tolerance, spread)
+        values = torch.cat((values, more))
+        if len(values) == k:
+            break
+        found = torch.cat((found, _polished(product, more, vectors)))
+        product = functools.partial(_deflated, multiply, found)
+    if len(found):
+        vectors = torch.cat((found, _without(_orthonormal(vectors, found), found)))
+    return values, vectors * leading_signs(vectors)

@@ -3,11 +3,11 @@
 import copy as copying
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import torch
 from sklearn import decomposition
-from sklearn.decomposition._pca import _infer_dimension
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 from torch import Tensor
@@ -16,10 +16,12 @@ from torch.utils.data import DataLoader
 from mlfast.arrays import as_tensor
 from mlfast.estimators import krylov, solvers
 from mlfast.estimators.base import Transformer
-from mlfast.estimators.moments import Moments, measure
+from mlfast.estimators.minka import likeliest_count
+from mlfast.estimators.moments import Moments, measure, measure_closely, measure_part
 from mlfast.estimators.pca_model import Model
-from mlfast.estimators.solvers import Solution
+from mlfast.estimators.solution import Solution
 from mlfast.nn import PCAProjection
+from mlfast.sklearn_internals import constraints_of
 from mlfast.tables import Table
 
 _LARGEST_DIRECT = 8192  # the side of a matrix that is solved outright: 512 MiB in float64
@@ -67,10 +69,7 @@ class PCA(Transformer):
     (100, 2)
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
-        **decomposition.PCA._parameter_constraints,
-        "standardize": ["boolean"],
-    }
+    _constraints: ClassVar = {**constraints_of(decomposition.PCA), "standardize": ["boolean"]}
 
     def __init__(
         self,
@@ -113,7 +112,7 @@ class PCA(Transformer):
 
         Memory does not grow with the rows, and the components are solved for when first read.
         """
-        self._validate_params()
+        self._check_parameters()
         updated = copying.copy(self)
         for batch in X if isinstance(X, DataLoader) else [X]:
             rows = (
@@ -123,9 +122,9 @@ class PCA(Transformer):
             )
             table, is_first = Table(rows), not hasattr(updated, "n_samples_")
             validate_data(updated, rows, reset=is_first, skip_check_array=True)
-            self._check_count(math.inf, table.d)
+            count = min(self._check_count(math.inf, table.d) + 1, table.d)  # one more for the noise
             updated._gives_tensors = table.is_tensor
-            updated._add(measure(table))
+            updated._add(measure_part(table, count, self.standardize))
         return self._become(updated)
 
     def merge(self, *others: "PCA") -> Self:
@@ -144,7 +143,9 @@ class PCA(Transformer):
                 raise ValueError(
                     "the estimators must have the same feature names, in the same order"
                 )
-            updated._add(other._kept_moments())
+            moments = other._kept_moments()
+            is_alike = other.standardize == self.standardize
+            updated._add(moments if is_alike else moments._replace(resolved=0))
         return self._become(updated)
 
     def merge_ranks(self, group: Any = None) -> Self:
@@ -168,7 +169,7 @@ class PCA(Transformer):
 
     def _fit(self, X: Any) -> Table | None:
         """Returns the checked `X`, unless it came in batches."""
-        self._validate_params()
+        self._check_parameters()
         fitted, table = type(self)(**self.get_params()), None
         if isinstance(X, DataLoader):
             if not hasattr(fitted.partial_fit(X), "n_samples_"):
@@ -206,9 +207,10 @@ class PCA(Transformer):
     def __getattr__(self, name: str) -> Any:
         if name in _SOLVED and self.__dict__.get("_moments") is not None:
             try:
-                self._solve_moments()
+                self._check_count(self.n_samples_, self.n_features_in_)
             except ValueError as error:
                 raise NotFittedError(f"too few rows have been seen: {error}") from error
+            self._solve_moments()
             return self.__dict__[name]
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
@@ -220,7 +222,7 @@ class PCA(Transformer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         moments = state.get("_moments")
-        super().__setstate__(state | ({"_moments": Moments(**moments)} if moments else {}))
+        super().__setstate__(state | ({"_moments": Moments.from_state(moments)} if moments else {}))
 
     def _check_count(self, n: float, d: int) -> int:
         """Check `n_components`, and return how many components to solve for."""
@@ -238,10 +240,49 @@ class PCA(Transformer):
             )
         return max(int(wanted), 1)
 
+    def _kept_count(self, solution: Solution) -> int:
+        wanted, (rows, mean, columns, *_) = self.n_components, solution.columns
+        available = min(rows, len(mean))
+        if wanted is None or isinstance(wanted, numbers.Integral):
+            return available if wanted is None else int(wanted)
+        if wanted == "mle":
+            return likeliest_count(solution.signal(available)[0], rows)
+        ratios = solution.variances.clamp(min=0) / columns.sum()
+        return min(int((ratios.cumsum(0) <= wanted).sum()) + 1, available)
+
+    def _is_accurate(self, solution: Solution) -> bool:
+        uses_all = self.n_components == "mle"
+        return solution.resolves(
+            len(solution.variances) if uses_all else self._kept_count(solution)
+        )
+
+    def _first_accurate(self, solutions: Iterable[Solution]) -> Solution:
+        """Or else the last, which is the most careful."""
+        for solution in solutions:
+            if self._is_accurate(solution):
+                break
+        return solution
+
     def _solve_moments(self) -> None:
         moments = self._kept_moments()
         k = self._check_count(moments.rows, len(moments.mean))
-        self._store(solvers.from_moments(moments, k, self.standardize), moments.dtype)
+        solution = self._first_accurate(solvers.from_moments(moments, k, self.standardize))
+        if moments.resolved < self._kept_count(solution) and not self._is_accurate(solution):
+            raise ValueError(
+                "some rows were fitted with a smaller n_components or another standardize, and too "
+                "few of their digits were kept: fit them again with this estimator's parameters"
+            )
+        self._store(solution)
+
+    def _fit_covariance(self, table: Table, k: int) -> None:
+        moments = measure(table)
+        solution = next(solvers.from_moments(moments, k, self.standardize))
+        if self._is_accurate(solution):
+            self._add(moments._replace(resolved=self._kept_count(solution)))
+            self._store(solution)
+        else:
+            self._add(measure_closely(table, moments))
+            self._solve_moments()
 
     def _fit_table(self, table: Table) -> None:
         n, d, k = table.n, table.d, self._check_count(table.n, table.d)
@@ -255,42 +296,32 @@ class PCA(Transformer):
             random = check_random_state(0 if self.random_state is None else self.random_state)
             solution = solvers.iteratively(table, k, self.standardize, width, self.tol, random)
         elif table.is_sparse or solver == "covariance_eigh" or (d <= n and solver != "full"):
-            self._add(measure(table))
-            self._solve_moments()
+            self._fit_covariance(table, k)
             return
         elif solver == "full":
             solution = solvers.by_svd(table, self.standardize)
         else:
-            solution = solvers.of_wide_table(table, k, self.standardize)
+            solution = self._first_accurate(solvers.of_wide_table(table, k, self.standardize))
         self._moments, self.n_samples_, self.n_samples_seen_ = None, n, n
-        self._store(solution, table.dtype)
+        self._store(solution)
 
-    def _store(self, solution: Solution, dtype: torch.dtype) -> None:
-        variances, wanted = solution.variances.clamp(min=0), self.n_components
-        total = float(solution.total_variance)
-        ratios = variances / max(total, torch.finfo(variances.dtype).tiny)
-        available = min(self.n_samples_, self.n_features_in_)
-        if wanted == "mle":
-            k = int(_infer_dimension(variances.cpu().numpy(), self.n_samples_))
-        elif wanted is None or isinstance(wanted, numbers.Integral):
-            k = available if wanted is None else int(wanted)
-        else:
-            k = min(int((ratios.cumsum(0) <= wanted).sum()) + 1, available)
-
-        kept, has_all = variances[:k], len(variances) >= available
-        rest = float(variances[k:].sum()) if has_all else total - float(kept.sum())
+    def _store(self, solution: Solution) -> None:
+        k, columns = self._kept_count(solution), solution.columns
+        kept, (signal, rest) = solution.variances[:k].clamp(min=0), solution.signal(k)
+        total = max(float(columns.variances.sum()), torch.finfo(kept.dtype).tiny)
         self.n_components_ = k
-        self.noise_variance_ = max(rest, 0.0) / (available - k) if k < available else 0.0
+        self.noise_variance_ = rest and rest / (min(self.n_samples_, self.n_features_in_) - k)
         for name, value in {
             "components_": solution.components[:k],
             "explained_variance_": kept,
-            "explained_variance_ratio_": ratios[:k],
+            "explained_variance_ratio_": kept / total,
             "singular_values_": (kept * (self.n_samples_ - 1)).sqrt(),
-            "mean_": solution.mean,
-            "scale_": solution.scale,
-            "_spreads": kept.where(kept > solution.noise[:k], 0).sqrt(),
+            "mean_": columns.mean,
+            "scale_": columns.scale,
+            "_spreads": signal.sqrt(),
         }.items():
-            setattr(self, name, None if value is None else self._output(value.to(dtype, copy=True)))
+            stored = None if value is None else self._output(value.to(columns.dtype, copy=True))
+            setattr(self, name, stored)
 
     def _output(self, value: Tensor) -> Any:
         return value if self._gives_tensors else value.cpu().numpy()
@@ -337,12 +368,12 @@ class PCA(Transformer):
         return self._output(model.covariance().to(model.mean))
 
     def get_precision(self) -> Any:
-        """Return the inverse of `get_covariance`."""
+        """Return the inverse of `get_covariance`. Raises `ValueError` if that is singular."""
         model = self._model()
-        return self._output(model.covariance().inverse().to(model.mean))
+        return self._output(model.precision().to(model.mean))
 
     def score_samples(self, X: Any) -> Any:
-        """Return each row's log-likelihood under the fitted model."""
+        """Return each row's log-likelihood under the fitted model, which must not be singular."""
         model, table = self._model(), self._read(X, accept_sparse=False)
         return table.like(model.log_likelihoods(table))
 

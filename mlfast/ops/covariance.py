@@ -47,6 +47,22 @@ class Observations(NamedTuple):
         offset = (rows * self.shares[..., None]).sum(-2)
         return offset, rows - offset[..., None, :]
 
+    def weighted_rows(self) -> tuple[Tensor, Tensor]:
+        """Return the mean, and the centred rows times the roots of their shares."""
+        (offset, rows), shares = self.centred(), self.shares
+        if shares is not None:
+            # The inner `where` keeps the root's infinite slope at 0 out of the gradient.
+            roots = torch.where(shares != 0, torch.where(shares != 0, shares, 1).sqrt(), 0)
+            rows = rows * roots[..., None]
+        return self.origin() + offset, rows
+
+    def double(self) -> "Observations":
+        """The same in float64."""
+        if self.shares is None or self.shares.dtype == torch.float64:
+            return Observations(self.x.double(), self.shares, self.correction)
+        shares = self.shares.double()
+        return Observations(self.x.double(), shares / shares.sum(-1, keepdim=True), self.correction)
+
 
 def _scatter(left: Tensor, right: Tensor) -> Tensor:
     with full_precision(right):

@@ -8,15 +8,23 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mlfast import ops
 from mlfast.ops import availability
+from mlfast.ops.covariance import Observations
+from mlfast.ops.pca import _through_squares
 from tests.ops.calls import KernelCalls
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="torch was built without CUDA")
+
+
+def first_try_of_pca(x):
+    """`ops.pca` goes on by the values that this gives, and a fake tensor has none."""
+    return _through_squares(Observations(x, None, 1), 2)
+
 
 CALLS = {
     "small eigh": (ops.eigh, [(1, 32, 32)], ["_eigh"]),
     "large eigh": (ops.eigh, [(20_000, 33, 33)], []),
     "eigvalsh": (ops.eigvalsh, [(9, 3, 3)], ["_eigvalsh"]),
-    "point clouds": (lambda x: ops.pca(x, 2), [(9, 32, 3)], ["_small_pca"]),
+    "point clouds": (first_try_of_pca, [(9, 32, 3)], ["_small_pca"]),
     "no GPU kernel": (ops.free_energy, [(9999, 784), (784, 256), (784,), (256,)], []),
 }
 
