@@ -75,7 +75,7 @@ class Moments(NamedTuple):
             raise ValueError(
                 f"X has {len(other.origin)} features, but {len(self.origin)} were seen before"
             )
-        origin, offset, covariance, factor, rounding = (part.to(self.origin) for part in other[1:6])  # type: ignore[attr-defined]
+        origin, offset, covariance, factor, rounding = (part.to(self.origin) for part in other[1:6])
         rows = self.rows + other.rows
         share, step = other.rows / rows, (origin - self.origin) + (offset - self.offset)
         return Moments(
