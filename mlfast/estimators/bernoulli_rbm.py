@@ -16,6 +16,7 @@ from mlfast.models.rbm.model import INITIAL_SPREAD
 from mlfast.ops.product import linear
 from mlfast.ops.rbm.ascent import Ascent
 from mlfast.ops.rbm.units import BERNOULLI
+from mlfast.sklearn_internals import constraints_of
 from mlfast.tables import Table
 from mlfast.training.data import row_major
 from mlfast.training.sampling import even_sizes
@@ -52,9 +53,7 @@ class BernoulliRBM(Transformer):
     (4, 2)
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = (
-        neural_network.BernoulliRBM._parameter_constraints
-    )
+    _constraints: ClassVar = constraints_of(neural_network.BernoulliRBM)
 
     def __init__(
         self,
@@ -137,7 +136,7 @@ class BernoulliRBM(Transformer):
         return table
 
     def _read_for_training(self, X: Any, is_first: bool) -> Table:
-        self._validate_params()
+        self._check_parameters()
         table = self._training_table(X)
         validate_data(self, X, reset=is_first, skip_check_array=True)
         if is_first:
