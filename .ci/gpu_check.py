@@ -43,7 +43,7 @@ BENCHMARKS = [*PYTEST, *RACES, "--benchmark-quiet", "--benchmark-json=benchmarks
 
 DESCRIBE = """
 import platform, torch, triton
-from mlfast.ops.availability import why_unusable
+from mlfast.ops.dispatch.availability import why_unusable
 print(f"Python {platform.python_version()}, torch {torch.__version__}, Triton {triton.__version__}")
 for backend in ("triton", "cuda"):
     if missing := why_unusable(backend):

@@ -19,7 +19,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.race import PAUSE_SECONDS, peak_memory
 from benchmarks.sweep_cases import CASES, ESTIMATORS
-from mlfast.kernels.cpu import threads
+from mlfast.kernels.cpu.program import BETWEEN_SIGNALS, Program
 from mlfast.kernels.sizes import ceil_div
 
 SLOWEST_RATIO = 0.95
@@ -86,15 +86,16 @@ def time_cases(name, seed, draws):
 
 def _usable_share(run, count):
     """The kernels' estimated work, over the time they would take on `count` threads times that."""
-    jobs, start = [], threads.Job.run
+    jobs, start = [], Program.run
 
-    def note(job, addresses):
-        if job.cost < threads.BETWEEN_SIGNALS:  # a team's phases cannot be seen from here
-            jobs.append((job.tasks * job.cost, ceil_div(job.tasks, job.workers) * job.cost))
-        start(job, addresses)
+    def note(program, addresses=()):
+        for job in program.jobs:
+            if job.cost < BETWEEN_SIGNALS:  # a team's phases cannot be seen from here
+                jobs.append((job.tasks * job.cost, ceil_div(job.tasks, program.members) * job.cost))
+        start(program, addresses)
 
     torch.set_num_threads(count)
-    with mock.patch.object(threads.Job, "run", note):
+    with mock.patch.object(Program, "run", note):
         run()
     work, span = map(sum, zip((0, 0), *jobs, strict=True))
     return work / (count * span) if work > count * 2**22 else math.nan

@@ -16,17 +16,17 @@ ROOT = Path(__file__).parents[1]
 
 
 def _launch_points(backend):
-    """Each method that all launches of a back end pass through, and how it names the kernel."""
+    """Each method that all launches of a back end pass through, and how it names the kernels."""
     if backend == "triton":
         from triton.runtime import interpreter, jit
 
         kinds = jit.JITFunction, interpreter.InterpretedFunction
-        return [(kind, "run", lambda kernel: kernel.fn.__name__) for kind in kinds]
+        return [(kind, "run", lambda kernel: [kernel.fn.__name__]) for kind in kinds]
     if backend == "cuda":
-        return [(extension, "launch", str)]
-    from mlfast.kernels.cpu import threads
+        return [(extension, "launch", lambda name: [name])]
+    from mlfast.kernels.cpu.program import Program
 
-    return [(threads.Job, "run", lambda job: job.kernel.__name__)]
+    return [(Program, "run", lambda program: [job.kernel.__name__ for job in program.jobs])]
 
 
 @contextlib.contextmanager
@@ -36,7 +36,7 @@ def launches(backend="numba"):
 
     def spying(launch, name_of):
         def spy(kernel, *arguments, **options):
-            names.append(name_of(kernel))
+            names.extend(name_of(kernel))
             return launch(kernel, *arguments, **options)
 
         return spy

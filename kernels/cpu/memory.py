@@ -12,7 +12,7 @@ from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.sizes import ceil_div, round_up
 
 _HUGE_PAGE = 2 << 20
-_LARGEST_KEPT = 32 << 20
+_LARGEST_KEPT = 256 << 20
 
 
 jit(ceil_div)
@@ -51,6 +51,7 @@ class Workspace(threading.local):
         spare, self._spare = self._spare, None
         if spare is not None and spare.nbytes >= nbytes:
             return spare
+        del spare
         return with_huge_pages(torch.empty(nbytes, dtype=torch.uint8, device="cpu"))
 
     def give_back(self, block: Tensor) -> None:

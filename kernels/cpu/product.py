@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import copy
-from mlfast.kernels.cpu.matmul import (
+from mlfast.kernels.cpu.gemm.tiles import (
     PANEL_REGISTERS,
     TALL_TILE,
     multiply,
@@ -19,8 +19,8 @@ from mlfast.kernels.cpu.matmul import (
     panels,
     tileable,
 )
-from mlfast.kernels.cpu.memory import ceil_div, round_up, with_huge_pages
-from mlfast.kernels.cpu.replay import replayed
+from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import lanes, maximum
 from mlfast.kernels.cpu.threads import Scratch, launch
 from mlfast.kernels.cpu.view import View, strided, vectors
@@ -102,15 +102,11 @@ def _block_shape(rows: int, panel_count: int, depth: int) -> tuple[int, int]:
     return tileable(ceil_div(rows, down)), ceil_div(panel_count, across)
 
 
-@replayed
-def _run(
-    left: Tensor,
-    right: Tensor,
-    origin: Tensor | None,
-    bias: Tensor | None,
-    is_rectified: bool,
-    out: Tensor,
-) -> None:
+def product(
+    left: Tensor, right: Tensor, origin: Tensor | None, bias: Tensor | None, is_rectified: bool
+) -> Tensor:
+    """left: (rows, depth). right: (depth, columns). origin: (depth,). bias: (columns,)."""
+    out = temporary(left, left.shape[0], right.shape[1])
     (rows, columns), dtype, absent = out.shape, out.dtype, out.new_empty(0)
     panel = panel_width(dtype)
     # A narrow product waits for memory, which streams best in long slices of `left`.
@@ -132,12 +128,4 @@ def _run(
         tasks=ceil_div(rows, height) * ceil_div(columns, width),
         cost=height * width * len(right),
     )
-
-
-def product(
-    left: Tensor, right: Tensor, origin: Tensor | None, bias: Tensor | None, is_rectified: bool
-) -> Tensor:
-    """left: (rows, depth). right: (depth, columns). origin: (depth,). bias: (columns,)."""
-    out = with_huge_pages(left.new_empty(left.shape[0], right.shape[1]))
-    _run(left, right, origin, bias, is_rectified, out)
     return out

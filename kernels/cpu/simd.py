@@ -125,6 +125,10 @@ def _invert(builder: Any, _: VectorType, value: Any) -> Any:
     return builder.not_(value)
 
 
+def _lane_count(vector: VectorType) -> Lowering:
+    return types.IntegerLiteral(vector.lanes), lambda *_: cgutils.intp_t(vector.lanes)
+
+
 def _lane(vector: VectorType, _: types.Integer) -> Lowering:
     return vector.scalar, lambda _, builder, *values: builder.extract_element(*values)
 
@@ -139,6 +143,7 @@ for _name, _symbol in _COMPARISONS.items():
 define(operator.neg, functools.partial(_lanewise, _negate), (VectorType,))
 define(operator.invert, functools.partial(_lanewise, _invert), (VectorType,))
 define(abs, functools.partial(_lanewise, _absolute), (VectorType,))
+define(len, _lane_count, (VectorType,))
 define(operator.getitem, _lane, (VectorType, types.Integer))
 
 
@@ -342,6 +347,20 @@ def _reduce(operation: Callable[..., Any], vector: VectorType) -> Lowering:
         return builder.extract_element(value, cgutils.int32_t(0))
 
     return vector.scalar, emit
+
+
+@primitive
+def permute(vector: VectorType, _: VectorType) -> Lowering:
+    """`permute(vector, order)` has lane `order[i]` of `vector` in lane i."""
+
+    def emit(_: Any, builder: Any, value: Any, order: Any) -> Any:
+        result = value
+        for lane in map(cgutils.int32_t, range(vector.lanes)):  # LLVM makes this one instruction
+            picked = builder.extract_element(value, builder.extract_element(order, lane))
+            result = builder.insert_element(result, picked, lane)
+        return result
+
+    return vector, emit
 
 
 @primitive

@@ -13,20 +13,19 @@ team finishes on any number of threads. Shared memory may be used only inside a 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from llvmlite import ir
 from numba.core import cgutils, types
 
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.compiler.primitive import Lowering, primitive
 from mlfast.kernels.cpu.target import CACHE_LINE
-from mlfast.kernels.cpu.threads import BETWEEN_SIGNALS, Scratch, launch
 from mlfast.kernels.cpu.view import Layout, View, ViewType
 
-_WORTH_A_MEMBER = 1 << 17  # operations in a step: a phase's end costs each member a cache miss
+COUNTER_WORDS = 2 * CACHE_LINE // 8  # apart, as cores fetch lines in pairs
+OWN_WORDS = 5
 _SPINS = 1 << 12  # after some microseconds, the awaited thread may be waiting for this very core
 # Positions in `Team.own`.
-_MEMBER, _PAST_TASKS, _SHARES_DONE, _UNREPORTED, _TASK = range(5)
+_MEMBER, _PAST_TASKS, _SHARES_DONE, _UNREPORTED, _TASK = range(OWN_WORDS)
 
 
 class Team(NamedTuple):
@@ -36,18 +35,6 @@ class Team(NamedTuple):
     claimed: View  # (members, line): the number after the last task taken from each one's share
     own: View
     size: int
-
-
-def team_size(step_cost: int) -> int:
-    """How many members it pays to have for steps of this many operations."""
-    return min(torch.get_num_threads(), 1 + step_cost // _WORTH_A_MEMBER)
-
-
-def launch_team(kernel: Callable[..., None], size: int, *arguments: Any) -> None:
-    """Run `kernel(member, team, *arguments)` for each member. It must call `join` first."""
-    counters = torch.zeros(1 + size, 2 * CACHE_LINE // 8, dtype=torch.int64, device="cpu")
-    team = Team(counters[0], counters[1:], Scratch(torch.int64, (5,)), size)
-    launch(kernel, team, *arguments, tasks=size, cost=BETWEEN_SIGNALS)
 
 
 @primitive
@@ -86,6 +73,7 @@ def _yield_core() -> Lowering:
 def join(team: Team, member: int) -> None:
     """Start at the first phase. One thread may be several members, one after the other."""
     team.own[_MEMBER], team.own[_PAST_TASKS] = member, 0
+    team.own[_SHARES_DONE], team.own[_UNREPORTED] = 0, 0
 
 
 @jit

@@ -19,7 +19,7 @@ from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import make_attribute_wrapper, models, register_model
 
 from mlfast.kernels.cpu.compiler.primitive import Lowering, define, pick_integer, primitive
-from mlfast.kernels.cpu.simd import VectorType, coerce, native_lanes
+from mlfast.kernels.cpu.simd import VectorType, coerce, native_lanes, shuffle
 from mlfast.kernels.cpu.target import CACHE_LINE
 
 View: TypeAlias = Any  # for annotations: views exist only in compiled code
@@ -182,6 +182,87 @@ def strided(origin: ViewType, shape: types.BaseTuple, _: types.BaseTuple) -> Low
         )
 
     return result, emit
+
+
+@primitive
+def address(_: ViewType) -> Lowering:
+    """Where a view starts, as an integer."""
+
+    def emit(_: Any, builder: Any, value: Any) -> Any:
+        return builder.ptrtoint(Layout.unpack(builder, value).data, _index)
+
+    return types.intp, emit
+
+
+@primitive
+def moved(view: ViewType, _: types.Integer) -> Lowering:
+    """`moved(view, address)` has the shape and strides of `view`, and starts there. Unchecked."""
+
+    def emit(context: Any, builder: Any, value: Any, start: Any) -> Any:
+        layout = Layout.unpack(builder, value)
+        layout.data = builder.inttoptr(start, layout.data.type)
+        return layout.pack(context, builder, view)
+
+    return view, emit
+
+
+@primitive
+def item_bytes(view: ViewType) -> Lowering:
+    """The size of one scalar."""
+    return types.intp, lambda *_: _index(view.scalar.bitwidth // 8)
+
+
+def _emit_masked(builder: Any, name: str, line: Layout, kind: Any, value: Any = None) -> Any:
+    """Load or store the lanes that `line` has room for."""
+    count = builder.trunc(line.shape[0], cgutils.int32_t)
+    numbers = ir.VectorType(cgutils.int32_t, kind.count)(list(range(kind.count)))
+    counts = builder.insert_element(numbers, count, cgutils.int32_t(0))
+    mask = builder.icmp_signed("<", numbers, shuffle(builder, counts, counts, [0] * kind.count))
+    place = [builder.bitcast(line.data, kind.as_pointer()), cgutils.int32_t(1), mask]
+    result, operands = (kind, [*place, kind(None)]) if value is None else (None, [value, *place])
+    signature = ir.FunctionType(result or ir.VoidType(), [operand.type for operand in operands])
+    full_name = f"llvm.masked.{name}.v{kind.count}{kind.element.intrinsic_name}.p0"
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, signature, full_name), operands
+    )
+
+
+@primitive
+def load_part(line: ViewType, lanes: types.IntegerLiteral) -> Lowering:
+    """The first scalars of a contiguous line as a vector, with zeros where it is too short."""
+    result = VectorType(line.scalar, lanes.literal_value)
+
+    def emit(context: Any, builder: Any, value: Any, count: Any) -> Any:
+        layout, kind = Layout.unpack(builder, value), context.get_value_type(result)
+        loaded, is_whole = cgutils.alloca_once(builder, kind), _has(builder, layout, kind.count)
+        with builder.if_else(is_whole, likely=True) as (whole, part):
+            with whole:
+                pointer = builder.bitcast(layout.data, kind.as_pointer())
+                builder.store(builder.load(pointer, align=1), loaded)
+            with part:
+                builder.store(_emit_masked(builder, "load", layout, kind), loaded)
+        return builder.load(loaded)
+
+    return result, emit
+
+
+@primitive
+def store_part(_: ViewType, __: VectorType) -> Lowering:
+    """`store_part(line, vector)` writes as many lanes as the contiguous line has room for."""
+
+    def emit(_: Any, builder: Any, value: Any, vector: Any) -> None:
+        layout, kind = Layout.unpack(builder, value), vector.type
+        with builder.if_else(_has(builder, layout, kind.count), likely=True) as (whole, part):
+            with whole:
+                builder.store(vector, builder.bitcast(layout.data, kind.as_pointer()), align=1)
+            with part:
+                _emit_masked(builder, "store", layout, kind, vector)
+
+    return types.none, emit
+
+
+def _has(builder: Any, line: Layout, count: int) -> Any:
+    return builder.icmp_signed(">=", line.shape[0], _index(count))
 
 
 def emit_prefetch(builder: Any, address: Any, bytes_ahead: int) -> None:

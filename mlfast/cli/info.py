@@ -7,7 +7,7 @@ import torch
 
 import mlfast
 from mlfast.kernels.gpu import extension
-from mlfast.ops.availability import BACKENDS, SIMULATED, why_unusable
+from mlfast.ops.dispatch.availability import BACKENDS, why_unusable
 
 _PACKAGES = ("torch", "numba", "numpy", "scikit-learn", "triton", "torchvision", "matplotlib")
 
@@ -33,7 +33,7 @@ def _cuda_extension() -> str:
 def _usability(backend: str) -> str:
     if missing := why_unusable(backend):
         return f"not usable: {missing}"
-    return "usable, simulated on the CPU" if backend in SIMULATED else "usable"
+    return "usable"
 
 
 def info() -> None:

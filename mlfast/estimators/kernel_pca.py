@@ -16,10 +16,10 @@ from mlfast.estimators.moments import EPS64
 from mlfast.estimators.solution import Columns, Solution
 from mlfast.ops.checks import check_fits
 from mlfast.ops.covariance import Observations
+from mlfast.ops.dispatch.registry import needs_gradient
 from mlfast.ops.eigh import leading_signs
 from mlfast.ops.pca import leading_pairs
 from mlfast.ops.product import product
-from mlfast.ops.registry import needs_gradient
 from mlfast.ops.resolution import graded_svd, is_resolved
 from mlfast.sklearn_internals import constraints_of
 from mlfast.tables import Table

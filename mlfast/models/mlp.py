@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from mlfast import plots
 from mlfast.models.arguments import check_choice, check_widths
-from mlfast.nn.fuse import fuse
-from mlfast.nn.patterns import has_global_hooks, is_stock
+from mlfast.nn.fuse import fuse, is_stock
 from mlfast.ops.checks import check_count
+from mlfast.ops.dispatch.internals import has_global_hooks
 from mlfast.ops.mlp import Steps, fused_steps
 
 if TYPE_CHECKING:

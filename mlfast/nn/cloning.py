@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.modules.module import _WrappedHook
 from torch.nn.utils.parametrize import is_parametrized
+
+from mlfast.ops.dispatch.internals import BUFFERS, COMPILED_CALL, WrappedHook, compiled_original
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# `Module.compile` leaves a function here that calls the original.
-_NOT_COPIED = {"_compiled_call_impl"}
+#: Where `freeze` keeps what it has captured of a module.
+CAPTURE = "_mlfast_capture"
 
 
 class Mixin:
@@ -43,20 +44,26 @@ def _new_mixed(mixin: type, original: type) -> Any:
 
 
 def original_class(module: nn.Module) -> type:
-    """The module's class, without anything mixed in."""
-    return module.original_class if isinstance(module, Mixin) else type(module)
+    """The module's class, without anything mixed in, and without its parametrizations."""
+    if isinstance(module, Mixin):
+        return module.original_class
+    return type(module).__bases__[0] if is_parametrized(module) else type(module)
+
+
+def _class_for(module: nn.Module, base: type) -> type:
+    """`base`, with the properties that parametrizations keep in a class of the module's own."""
+    kind = type(module)
+    return type(kind.__name__, (base,), dict(vars(kind))) if is_parametrized(module) else base
 
 
 def keeps_its_class(module: nn.Module) -> bool:
     """Whether `module` is of a kind that manages its own class, which nothing can be mixed into."""
-    return isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule)) or is_parametrized(
-        module
-    )
+    return isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule))
 
 
 def mix_in(mixin: type, module: nn.Module) -> None:
     """Give `module` the methods of `mixin`, in place of any mixed in before."""
-    module.__class__ = _mixed_class(mixin, original_class(module))
+    module.__class__ = _class_for(module, _mixed_class(mixin, original_class(module)))
 
 
 def _share(tensor: Tensor) -> Tensor:
@@ -72,14 +79,16 @@ class _Cloner:
             if isinstance(module, torch.jit.ScriptModule):  # whose state is not in Python
                 self.copies[id(module)] = module if convert is _share else copy.deepcopy(module)
             else:
-                self.copies[id(module)] = object.__new__(original_class(module))
+                self.copies[id(module)] = object.__new__(_class_for(module, original_class(module)))
                 modules.append(module)
         for module in modules:
             attributes = {
                 name: self.copy(value)
                 for name, value in vars(module).items()
-                if name not in _NOT_COPIED
+                if name not in (COMPILED_CALL, CAPTURE)
             }
+            if convert is _share and attributes[BUFFERS]:  # `.to()` puts new tensors in this dict
+                attributes[BUFFERS] = vars(module)[BUFFERS]
             vars(self.copies[id(module)]).update(attributes)
 
     def copy(self, value: Any) -> Any:
@@ -98,8 +107,8 @@ class _Cloner:
             return kind(map(self.copy, value))
         if kind is types.MethodType and isinstance(value.__self__, nn.Module):
             return types.MethodType(value.__func__, self.copy(value.__self__))
-        if kind is _WrappedHook and value.with_module:
-            return _WrappedHook(value.hook, self.copy(value.module()))
+        if kind is WrappedHook and value.with_module:
+            return WrappedHook(value.hook, self.copy(value.module()))
         if kind is functools.partial:
             return kind(self.copy(value.func), *map(self._redirect, value.args), **value.keywords)
         if kind is types.FunctionType and value.__closure__:
@@ -135,7 +144,7 @@ def clone(model: Model, convert: Callable[[Tensor], Tensor] = _share) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     for name, module in model.named_modules():
-        if "_orig_mod" in module._modules:
+        if compiled_original(module) is not None:
             raise TypeError(
                 f"{name or 'model'} is compiled: call torch.compile after fuse or freeze"
             )

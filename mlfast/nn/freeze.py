@@ -1,90 +1,49 @@
 """`freeze`: a snapshot of a model for inference.
 
-Each module that holds a convolution tries to run as one rewritten graph. The graph is traced on the
-first call, and checked against the module's own `forward` on that call's input. If it cannot be
-traced or it differs, the module keeps its `forward`, in which its submodules try the same.
+The model's `forward` is captured whole, and runs on our compiler back end. Where it cannot be, it
+runs as it is, and each submodule that it calls tries the same.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+from torch.nn.utils.parametrize import ParametrizationList
 
-from mlfast.nn.cloning import Mixin, Model, clone, keeps_its_class, mix_in, original_class
-from mlfast.nn.patterns import has_global_hooks
-from mlfast.nn.rewriting import CONSTANTS, STATEFUL, Rewrite, rewrite
-from mlfast.nn.snapshot import Snapshot
-from mlfast.ops.backends import is_transformed
-from mlfast.ops.precision import is_autocast
-from mlfast.ops.registry import needs_gradient
-
-_MOST_GRAPHS = 8  # for one module; a call with yet other arguments takes its `forward`
-
-
-class Rewrites:
-    """A module's rewrites, by kind of call. Copies and pickles start with none."""
-
-    def __init__(self) -> None:
-        self.snapshot: Snapshot | None = None
-        self.by_call: dict[Any, Rewrite] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Rewrites, ()
-
-    def find(self, module: nn.Module, leaves: list[Any], structure: TreeSpec) -> Rewrite | None:
-        kind = _call_kind(leaves, structure)
-        if kind is None or any(known.refusal == STATEFUL for known in tuple(self.by_call.values())):
-            return None
-        if self.snapshot is None or not self.snapshot.is_current():
-            self.snapshot, self.by_call = Snapshot(module), {}
-        # A graph has no record of custom backward passes or of `no_grad` blocks.
-        if needs_gradient(*(x for x in leaves if isinstance(x, Tensor))) and not all(
-            original_class(inner).__module__.startswith("torch.nn.") for inner in module.modules()
-        ):
-            return None
-        by_call = self.by_call
-        if kind not in by_call and len(by_call) < _MOST_GRAPHS:
-            by_call[kind] = rewrite(module, leaves, structure)
-        return by_call.get(kind)
-
-
-def _call_kind(leaves: list[Any], structure: TreeSpec) -> tuple[Any, ...] | None:
-    """What a graph is valid for; None if this call cannot use one."""
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    if has_global_hooks() or not tensors:
-        return None
-    if is_transformed() or any(is_autocast(t) or type(t) is not Tensor for t in tensors):
-        return None
-    if not all(isinstance(leaf, (Tensor, *CONSTANTS)) for leaf in leaves):
-        return None
-    return structure, *(
-        (x.dtype, x.ndim, x.is_contiguous(), x.stride()[1:2] == (1,))
-        if isinstance(x, Tensor)
-        else (type(x), x)
-        for x in leaves
-    )
+from mlfast.graph.capture import Capture
+from mlfast.graph.weights import Weights
+from mlfast.nn.cloning import CAPTURE, Mixin, Model, clone, keeps_its_class, mix_in
+from mlfast.nn.fuse import FastConv, has_stock_convolution
+from mlfast.ops.dispatch.backends import has_open_sizes
+from mlfast.ops.dispatch.internals import has_global_hooks, is_transformed
 
 
 class Frozen(Mixin):
-    """Runs a module as a rewritten graph where that is the same function."""
-
-    _rewrites: Rewrites | None = None  # a slice of a frozen Sequential has none
+    """Runs a module as captured graphs."""
 
     def train(self: Any, mode: bool = True) -> Any:
         """A frozen model stays in evaluation mode."""
         return self
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = tree_flatten((args, kwargs))
-        found = None
-        if self._rewrites is not None and not torch.compiler.is_compiling():
-            found = self._rewrites.find(self, leaves, structure)
-        if found is None or found.graph is None:
+        if torch.compiler.is_compiling():
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        outputs, shape = tree_flatten(found.graph([x for x in leaves if isinstance(x, Tensor)]))
-        pairs = zip(outputs, found.contiguous_outputs, strict=True)
-        return tree_unflatten([out.contiguous() if wanted else out for out, wanted in pairs], shape)
+        capture = vars(self).get(CAPTURE)  # a slice of a frozen Sequential has none
+        if capture is None or is_transformed() or has_global_hooks() or _is_autocast():
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        return capture.run(self, self.original_class.forward, args, kwargs)
+
+
+class FrozenConv(Frozen, FastConv):
+    """A frozen stock convolution."""
+
+    def is_ours(self, input: Tensor) -> bool:
+        """torch's own is quicker to capture, but would tie a graph to a narrow range of sizes."""
+        return super().is_ours(input) and has_open_sizes(input)
+
+
+def _is_autocast() -> bool:
+    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
 
 
 def _private(tensor: Tensor) -> Tensor:
@@ -95,9 +54,10 @@ def _private(tensor: Tensor) -> Tensor:
 def freeze(model: Model) -> Model:
     """Return a snapshot of `model.eval()` that runs as fast as mlfast can make it.
 
-    BatchNorm is folded, residual additions, ReLU and pooling are fused, weights are packed once,
-    and activations stay channels-last between layers. The snapshot has its own weights, which take
-    no gradient. `model` is not changed. See `fusion_report` for what was fused.
+    Its `forward` is captured by torch's compiler on the first call. Norms, residuals, activations and
+    pooling then join their convolutions, weights are packed once, and the whole network runs without
+    returning to Python. The snapshot has its own weights, which take no gradient. `model` is not
+    changed. See `fusion_report` for what was fused.
 
     Examples
     --------
@@ -108,10 +68,14 @@ def freeze(model: Model) -> Model:
     with torch.inference_mode(False):
         frozen = clone(model, _private)
     frozen.eval()
+    weights = Weights()
     for module in frozen.modules():
-        if any(isinstance(inner, nn.Conv2d) for inner in module.modules()) and not keeps_its_class(
-            module
-        ):
-            mix_in(Frozen, module)
-            vars(module)["_rewrites"] = Rewrites()
+        fewest_axes = 2 if module is frozen else 3  # a lone dense layer is not worth a graph
+        has_product = any(parameter.ndim >= fewest_axes for parameter in module.parameters())
+        is_container = type(module).forward is nn.Module.forward or isinstance(
+            module, ParametrizationList
+        )
+        if (has_product or module is frozen) and not (is_container or keeps_its_class(module)):
+            mix_in(FrozenConv if has_stock_convolution(module) else Frozen, module)
+            vars(module)[CAPTURE] = Capture(weights) if has_product else None
     return frozen

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlfast import ops
+from mlfast.ops.dispatch.internals import padding_widths
 
 
 def conv_arguments(
@@ -14,7 +15,7 @@ def conv_arguments(
     """What a stock convolution module would pass to its functional form."""
     padding = conv.padding
     if conv.padding_mode != "zeros":
-        input, padding = F.pad(input, conv._reversed_padding_repeated_twice, conv.padding_mode), 0
+        input, padding = F.pad(input, padding_widths(conv), conv.padding_mode), 0
     return input, weight, bias, conv.stride, padding, conv.dilation, conv.groups
 
 

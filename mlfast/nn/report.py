@@ -1,63 +1,75 @@
-"""What `fuse` and `freeze` made of a model."""
+"""What `fuse`, `freeze` and the compiler back end made of a model."""
 
-from typing import Any
+import itertools
 
 from torch import nn
 
+from mlfast.graph.chains import describe
+from mlfast.graph.notes import note_for
+from mlfast.nn.cloning import CAPTURE
 from mlfast.nn.freeze import Frozen
-from mlfast.nn.fuse import FastConv2d, FusedSequential, fusible_run
-from mlfast.nn.patterns import is_watched
+from mlfast.nn.fuse import FastConv, FusedSequential, fusible_run, is_watched
+from mlfast.ops.dispatch.internals import compiled_original, named_layers
+
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+_THREE_AXES = "unchanged: there is no kernel for three axes"
 
 
-def _join(*names: str) -> str:
-    return ".".join(filter(None, names))
+def _lone_note(conv: nn.Module) -> str:
+    if isinstance(conv, FastConv):
+        return "conv alone: a custom forward calls it, which only freeze and torch.compile see into"
+    if isinstance(conv, (nn.Conv3d, nn.ConvTranspose3d)):
+        return _THREE_AXES
+    if isinstance(conv, (nn.Conv1d, nn.Conv2d)):
+        return "unchanged: its class has a convolution of its own"
+    return "unchanged: only freeze and torch.compile speed up transposed layers"
 
 
-def _fused_notes(model: Any) -> dict[str, str]:
+def _fused_notes(model: nn.Module) -> dict[str, str]:
     notes = {}
     for path, module in model.named_modules():
-        if isinstance(module, nn.Conv2d) and path not in notes:
-            notes[path] = (
-                "conv alone: a custom forward calls it, and only freeze can see into that"
-                if isinstance(module, FastConv2d)
-                else "unchanged: it is parametrized, or has its own convolution"
-            )
+        if isinstance(module, _CONVOLUTIONS) and path not in notes:
+            notes[path] = _lone_note(module)
         if not isinstance(module, FusedSequential):
             continue
-        children = vars(module)["_modules"]  # `named_children` would skip a repeated layer
-        names, layers = list(children), list(children.values())
-        for index, layer in enumerate(layers):
-            count, _ = fusible_run(layers[index:])
-            if count > 1:
-                first = "linear" if isinstance(layer, nn.Linear) else "conv"
-                notes[_join(path, names[index])] = " + ".join([first, "ReLU", "pool"][:count])
-            elif isinstance(layer, FastConv2d):
-                following = layers[index + 1 : index + 2]
-                why = (
-                    f"{type(following[0]).__name__} follows it"
-                    if following
-                    else "it ends its Sequential"
-                )
-                if any(is_watched(m) for m in layers[index : index + 2]):
-                    why = "it or the next layer has hooks"
-                notes[_join(path, names[index])] = f"conv alone: {why}"
+        layers = list(named_layers(module).values())
+        for index, (name, layer) in enumerate(named_layers(module).items()):
+            _, chain = fusible_run(layers[index:])
+            following, inner = layers[index + 1 : index + 2], f"{path}.{name}" if path else name
+            if chain is not None:
+                notes[inner] = describe(chain)
+            elif isinstance(layer, FastConv) and any(map(is_watched, [layer, *following])):
+                notes[inner] = "conv alone: it or the next layer has hooks"
+            elif isinstance(layer, FastConv) and following:
+                notes[inner] = f"conv alone: {type(following[0]).__name__} follows it"
+            elif isinstance(layer, FastConv):
+                notes[inner] = "conv alone: it ends its Sequential"
     return notes
 
 
-def _frozen_notes(model: nn.Module) -> dict[str, str]:
+def _captured_notes(model: nn.Module) -> dict[str, str]:
     notes = {}
     for path, module in model.named_modules():
-        rewrites = module._rewrites if isinstance(module, Frozen) else None
-        for rewrite in rewrites.by_call.values() if rewrites else ():
-            if rewrite.refusal:
-                notes[path] = f"keeps its forward: {rewrite.refusal}"
-            for inner, parts in rewrite.folded.items():
-                notes[_join(path, *inner.split(".")[1:])] = " + ".join(parts)
-    return notes or {"": "nothing yet: a frozen model is rewritten on its first call"}
+        if isinstance(module, (*_CONVOLUTIONS, nn.Linear)):
+            tensors = itertools.chain(module.parameters(), module.buffers())
+            if note := next(filter(None, map(note_for, tensors)), None):
+                notes[path] = note
+            elif isinstance(module, (nn.Conv3d, nn.ConvTranspose3d)):
+                notes[path] = _THREE_AXES
+            elif not isinstance(module, nn.Linear):
+                notes[path] = "nothing yet: no captured graph has run it, so call the model first"
+        if refusal := getattr(vars(module).get(CAPTURE), "refusal", None):
+            notes[path] = f"keeps its forward: {refusal}"
+    return notes
 
 
 def fusion_report(model: nn.Module) -> dict[str, str]:
-    """Say what was fused in a model from `fuse` or `freeze`, and why the rest was not.
+    """Say what was fused in a model from `fuse`, `freeze` or `torch.compile`, and why not more.
+
+    Every convolution has an entry, and so has each module that could not be captured.
 
     Returns
     -------
@@ -70,4 +82,6 @@ def fusion_report(model: nn.Module) -> dict[str, str]:
     >>> fusion_report(fuse(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 1))))
     {'0': 'conv + ReLU', '2': 'conv alone: it ends its Sequential'}
     """
-    return _frozen_notes(model) if isinstance(model, Frozen) else _fused_notes(model)
+    if (original := compiled_original(model)) is not None:
+        return _captured_notes(original)
+    return _captured_notes(model) if isinstance(model, Frozen) else _fused_notes(model)

@@ -1,6 +1,6 @@
 """Drop-in operators. Each is also registered under `torch.ops.mlfast`."""
 
-from mlfast.ops.conv import conv1d_relu, conv2d, conv2d_relu
+from mlfast.ops.conv import conv1d, conv1d_relu, conv2d, conv2d_relu, conv_transpose2d
 from mlfast.ops.covariance import covariance
 from mlfast.ops.eigh import eigh, eigh_ex, eigvalsh
 from mlfast.ops.linear import linear_relu
@@ -11,9 +11,11 @@ from mlfast.ops.rbm.gibbs import gibbs
 
 __all__ = [
     "clamp_eigenvalues",
+    "conv1d",
     "conv1d_relu",
     "conv2d",
     "conv2d_relu",
+    "conv_transpose2d",
     "covariance",
     "eigh",
     "eigh_ex",

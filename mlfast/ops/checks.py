@@ -6,6 +6,8 @@ import os
 import torch
 from torch import Tensor
 
+from mlfast.ops.dispatch.internals import assert_when_run, has_function_transforms
+
 _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
@@ -82,16 +84,14 @@ def is_readable(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
         return False
     is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-    return not (
-        is_captured or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
-    )
+    return not (is_captured or has_function_transforms() or torch.jit.is_tracing())
 
 
 def check_values(holds: Tensor, message: str) -> None:
     """Require that a boolean scalar is true: now if it can be read, else when the graph runs."""
-    if torch._C._are_functorch_transforms_active() or holds.is_meta:
+    if has_function_transforms() or holds.is_meta:
         return
     if not is_readable(holds):
-        torch._assert_async(holds, message)
+        assert_when_run(holds, message)
     elif not holds:
         raise ValueError(message)

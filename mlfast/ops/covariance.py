@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mlfast.ops.backends import is_exporting, on_gpu, runs_kernel
 from mlfast.ops.checks import check_count, check_fits, check_real, check_tensors, check_values
+from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
+from mlfast.ops.dispatch.internals import is_exporting
+from mlfast.ops.dispatch.registry import KernelOp, needs_gradient, public_op, unplanned
 from mlfast.ops.precision import as_dtype, full_precision, result_dtype, working_dtype
-from mlfast.ops.registry import kernel_op, needs_gradient, public_op
 
 # A float32 matrix product loses digits over many rows, so the reference takes them in pieces.
 _LONGEST_SUM, _PIECES = 1 << 14, 16
@@ -119,11 +120,11 @@ def _backward(ctx: Any, d_offset: Tensor, d_matrix: Tensor) -> tuple[Tensor, Non
     return d_x if shares is None else d_x * shares[..., None], None, None
 
 
-_moments = kernel_op(
+_moments = KernelOp(
     "_moments",
     "(Tensor x, Tensor? shares, int correction) -> (Tensor, Tensor)",
-    cpu=_moments_cpu,
-    gpu=_moments_gpu,
+    cpu=unplanned(_moments_cpu),
+    gpu=unplanned(_moments_gpu),
     fake=_moments_fake,
     setup_context=_setup_context,
     backward=_backward,
@@ -171,7 +172,7 @@ def moments(data: Observations) -> tuple[Tensor, Tensor]:
     *batch, n, d = x.shape
     check_fits("the covariance", x.numel() // n * d, x)
     obstacle = "the weights need a gradient" if needs_gradient(shares) else None
-    if not runs_kernel(
+    backend = choose_kernel(
         "covariance",
         x,
         shares,
@@ -180,10 +181,11 @@ def moments(data: Observations) -> tuple[Tensor, Tensor]:
         dtypes=(torch.float32, torch.float64, torch.uint8),
         gpu="triton",
         gpu_dtypes=(torch.float32,),
-    ):
+    )
+    if backend is None:
         return _reference(data._replace(x=x.double()) if x.dtype == torch.uint8 else data)
     offset, matrix = _moments(
-        x.reshape(-1, n, d), None if shares is None else shares.reshape(-1, n), correction
+        x.reshape(-1, n, d), None if shares is None else shares.reshape(-1, n), correction, backend
     )
     return offset.view(*batch, d), matrix.view(*batch, d, d)
 

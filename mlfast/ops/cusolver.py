@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mlfast.ops.backends import is_exporting
+from mlfast.ops.dispatch.internals import is_exporting
 
 # cuSOLVER refuses batches from about 32,000 on, and its workspace is many times the input.
 _MOST_MATRICES = 1 << 13

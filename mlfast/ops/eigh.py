@@ -10,11 +10,12 @@ from torch import Tensor
 from mlfast.kernels.eigh_sign import TIE_IN_EPS
 from mlfast.kernels.gpu import eigh as gpu_kernels
 from mlfast.ops import cusolver, eigh_derivatives
-from mlfast.ops.backends import is_exporting, is_transformed, on_gpu, runs_kernel
 from mlfast.ops.checks import check_fits, check_floating, check_tensors
+from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
+from mlfast.ops.dispatch.internals import is_exporting, is_transformed
+from mlfast.ops.dispatch.registry import KernelOp, needs_gradient, public_op, unplanned
 from mlfast.ops.eigh_derivatives import is_cheap_to_read, with_derivatives
 from mlfast.ops.precision import as_dtype, is_autocast, working_dtype
-from mlfast.ops.registry import kernel_op, needs_gradient, public_op
 
 _FEWEST_UNSIGNED_ENTRIES = 1025  # below, LAPACK is done before a kernel has started
 
@@ -88,45 +89,45 @@ def _eigh_fake(a: Tensor) -> tuple[Tensor, Tensor]:
     return a.new_empty(a.shape[:-1]), a.new_empty_strided(a.shape, (n * n, 1, n))
 
 
-_eigh = kernel_op(
+_eigh = KernelOp(
     "_eigh",
     "(Tensor a) -> (Tensor, Tensor)",
-    cpu=lambda a: _solve_cpu(a, wants_vectors=True),
-    gpu=lambda a: _solve_gpu(a, wants_vectors=True),
+    cpu=unplanned(lambda a: _solve_cpu(a, wants_vectors=True)),
+    gpu=unplanned(lambda a: _solve_gpu(a, wants_vectors=True)),
     fake=_eigh_fake,
     setup_context=eigh_derivatives.setup_context,
     backward=eigh_derivatives.backward,
 )
-_eigvalsh = kernel_op(
+_eigvalsh = KernelOp(
     "_eigvalsh",
     "(Tensor a) -> Tensor",
-    cpu=lambda a: _solve_cpu(a, wants_vectors=False)[0],
-    gpu=lambda a: _solve_gpu(a, wants_vectors=False)[0],
+    cpu=unplanned(lambda a: _solve_cpu(a, wants_vectors=False)[0]),
+    gpu=unplanned(lambda a: _solve_gpu(a, wants_vectors=False)[0]),
     fake=lambda a: a.new_empty(a.shape[:-1]),
 )
 
 
-def _runs_kernel(op: str, a: Tensor, fewest_entries: int = 0) -> bool:
+def _choose(op: str, a: Tensor, fewest_entries: int = 0) -> str | None:
     n = a.shape[-1]
     if on_gpu(a):
         obstacle = "the matrices are too large" if n > gpu_kernels.LARGEST_MATRIX else None
-        return runs_kernel(op, a, obstacle=obstacle, gpu="cuda")
+        return choose_kernel(op, a, obstacle=obstacle, gpu="cuda")
     # A group of lanes costs the same however few of them are filled.
     fills_lanes = not is_exporting() and n <= 256 and a.numel() >= n * n * (n // 12)
-    return runs_kernel(op, a, wins=fills_lanes and a.numel() >= fewest_entries, gpu="cuda")
+    return choose_kernel(op, a, wins=fills_lanes and a.numel() >= fewest_entries, gpu="cuda")
 
 
-def _solve_with_kernel(a: Tensor) -> tuple[Tensor, Tensor]:
+def _solve_with_kernel(a: Tensor, backend: str) -> tuple[Tensor, Tensor]:
     if a.ndim == 3:
-        return _eigh(a)
-    values, vectors = _eigh(a.reshape(-1, *a.shape[-2:]))
+        return _eigh(a, backend)
+    values, vectors = _eigh(a.reshape(-1, *a.shape[-2:]), backend)
     return values.view(a.shape[:-1]), vectors.mT.view(a.shape).mT
 
 
 def unsigned_eigh(a: Tensor) -> tuple[Tensor, Tensor]:
     """`eigh` with any signs, for checked real matrices that autograd does not follow."""
-    if _runs_kernel("eigh", a, _FEWEST_UNSIGNED_ENTRIES):
-        return _solve_with_kernel(a)
+    if backend := _choose("eigh", a, _FEWEST_UNSIGNED_ENTRIES):
+        return _solve_with_kernel(a, backend)
     return _unsigned_with_torch(a)
 
 
@@ -156,8 +157,8 @@ def _lower(A: Tensor, UPLO: str) -> Tensor:
 
 
 def _solve(a: Tensor, uses_vectors: bool = True) -> tuple[Tensor, Tensor]:
-    if _runs_kernel("eigh", a):
-        return _solve_with_kernel(a)
+    if backend := _choose("eigh", a):
+        return _solve_with_kernel(a, backend)
     if a.numel() == 0 or a.is_complex():
         return _linalg(a).eigh(a)
     if may_be_differentiated(a):
@@ -206,8 +207,8 @@ def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
     a = _lower(A, UPLO)
     if may_be_differentiated(a) or a.numel() == 0:
         return _as_result(_solve(a, uses_vectors=False)[0], A)
-    if _runs_kernel("eigvalsh", a):
-        return _as_result(_eigvalsh(a.reshape(-1, *a.shape[-2:])).view(a.shape[:-1]), A)
+    if backend := _choose("eigvalsh", a):
+        return _as_result(_eigvalsh(a.reshape(-1, *a.shape[-2:]), backend).view(a.shape[:-1]), A)
     lower, factor = _finite_triangles(a)
     values = _linalg(a).eigvalsh(lower)
     return _as_result(values if factor is None else values * factor, A)

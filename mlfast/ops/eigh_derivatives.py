@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from mlfast.ops.checks import is_readable
+from mlfast.ops.dispatch.internals import Function
 from mlfast.ops.precision import full_precision
-from mlfast.ops.registry import Function
 
 # Distances in rounding errors.
 _NOISE = 8  # nothing is known of a difference this small

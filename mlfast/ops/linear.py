@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from mlfast.ops.backends import on_gpu, runs_kernel
 from mlfast.ops.checks import check_floating, check_same_dtype, check_shape, check_tensors
+from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
+from mlfast.ops.dispatch.registry import public_op
 from mlfast.ops.precision import is_autocast
 from mlfast.ops.product import linear
-from mlfast.ops.registry import public_op
 
 
 @public_op("(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")
@@ -32,5 +32,5 @@ def linear_relu(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     check_shape("bias", bias, weight.shape[:-1])
 
     if on_gpu(input):  # to log that, or to refuse `use_backend`
-        runs_kernel("linear_relu", input, obstacle="it has no GPU kernel")
+        choose_kernel("linear_relu", input, obstacle="it has no GPU kernel")
     return linear(input, weight, bias, relu=True)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mlfast.ops.checks import check_floating
+from mlfast.ops.dispatch.registry import public_op
 from mlfast.ops.eigh import check_square, eigh, may_be_differentiated, unsigned_eigh
 from mlfast.ops.eigh_derivatives import (
     differentiable,
@@ -22,7 +23,6 @@ from mlfast.ops.eigh_derivatives import (
     without_second_derivative_at_ties,
 )
 from mlfast.ops.precision import as_dtype, full_precision, working_dtype
-from mlfast.ops.registry import public_op
 
 
 class _ScalarFunction(NamedTuple):

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from mlfast.ops.backends import runs_kernel
+from mlfast.ops.dispatch.backends import choose_kernel
+from mlfast.ops.dispatch.registry import KernelOp, unplanned
 from mlfast.ops.optimizers import is_watched
 from mlfast.ops.precision import is_autocast
-from mlfast.ops.registry import kernel_op
 
 #: Takes the batches' rows end to end, and their sizes. Returns each row's loss, and 1 for a hit.
 Steps: TypeAlias = Callable[[Tensor, list[int]], tuple[Tensor, Tensor]]
@@ -41,11 +41,11 @@ def _mlp_steps_cpu(
     return take_steps(x, y, rows, sizes, state, rules, is_sigmoid)
 
 
-_mlp_steps = kernel_op(
+_mlp_steps = KernelOp(
     "_mlp_steps",
     "(Tensor x, Tensor y, Tensor rows, Tensor sizes, Tensor(a!)[] parameters, "
     "Tensor(b!)[] moments, Tensor rules, bool is_sigmoid) -> (Tensor, Tensor)",
-    cpu=_mlp_steps_cpu,
+    cpu=unplanned(_mlp_steps_cpu),
     fake=lambda x, y, rows, *_: (
         x.new_empty(rows.shape),
         x.new_empty(rows.shape, dtype=torch.uint8),
@@ -134,7 +134,7 @@ def _take_steps(
     optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler warns
     with torch.no_grad():
         return _mlp_steps(
-            x, y, rows, rows.new_tensor(sizes), parameters, moments, rules, is_sigmoid
+            x, y, rows, rows.new_tensor(sizes), parameters, moments, rules, is_sigmoid, "numba"
         )
 
 
@@ -166,7 +166,7 @@ def fused_steps(
     if [p.shape[::-1] for p in parameters[::2]] != list(itertools.pairwise(widths)):
         obstacle = "the layers' shapes do not fit"
     weights = sum(map(Tensor.numel, parameters))
-    if not runs_kernel(
+    if not choose_kernel(
         "MLP step", x, *parameters, wins=_wins(batch_size, weights), obstacle=obstacle
     ):
         return None

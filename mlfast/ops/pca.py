@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from mlfast.kernels.gpu import eigh as gpu_kernels
-from mlfast.ops.backends import is_transformed, on_gpu, runs_kernel
 from mlfast.ops.checks import check_count, check_fits, is_readable
 from mlfast.ops.covariance import Observations, check_observations, moments
+from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
+from mlfast.ops.dispatch.internals import is_transformed
+from mlfast.ops.dispatch.registry import KernelOp, needs_gradient, public_op, unplanned
 from mlfast.ops.eigh import eigh, leading_signs
 from mlfast.ops.pca_svd import by_svd, largest_pairs, moving_pairs, orthonormal_rows
 from mlfast.ops.precision import full_precision, result_dtype, working_dtype
-from mlfast.ops.registry import kernel_op, needs_gradient, public_op
 from mlfast.ops.resolution import ACCURACY, is_resolved, squares_error
 
 _Results = tuple[Tensor, Tensor, Tensor]  # components, variances and mean
@@ -41,23 +42,23 @@ def _gram_cpu(x: Tensor, centres: Tensor) -> Tensor:
     return gram(x, centres)
 
 
-_leading_pairs = kernel_op(
+_leading_pairs = KernelOp(
     "_leading_pairs",
     "(Tensor matrices, SymInt k) -> (Tensor, Tensor)",
-    cpu=_leading_pairs_cpu,
+    cpu=unplanned(_leading_pairs_cpu),
     fake=_leading_pairs_fake,
 )
-_gram = kernel_op(
+_gram = KernelOp(
     "_gram",
     "(Tensor x, Tensor centres) -> Tensor",
-    cpu=_gram_cpu,
+    cpu=unplanned(_gram_cpu),
     fake=lambda x, _: x.new_empty(x.shape[0], x.shape[1], x.shape[1]),
 )
-_small_pca = kernel_op(
+_small_pca = KernelOp(
     "_small_pca",
     "(Tensor x, Tensor? shares, Tensor origins, Tensor divisors, SymInt k)"
     " -> (Tensor, Tensor, Tensor)",
-    gpu=gpu_kernels.pca,
+    gpu=unplanned(gpu_kernels.pca),
     fake=lambda x, shares, origins, divisors, k: gpu_kernels.empty_pca(x, k),
 )
 
@@ -76,9 +77,9 @@ def leading_pairs(matrices: Tensor, k: int) -> tuple[Tensor, Tensor]:
     if (
         _few_pairs_win(matrices, k)
         and not needs_gradient(matrices)
-        and runs_kernel("pca", matrices)
+        and choose_kernel("pca", matrices)
     ):
-        values, rows = _leading_pairs(matrices.reshape(-1, n, n), k)
+        values, rows = _leading_pairs(matrices.reshape(-1, n, n), k, "numba")
         return values.view(*batch, k), rows.view(*batch, k, n)
     return largest_pairs(*eigh(matrices), k)
 
@@ -98,12 +99,13 @@ def _in_one_kernel(data: Observations, k: int) -> _Results:
         data.origin().reshape(-1, d),
         data.divisors().reshape(-1),
         k,
+        "cuda",
     )
     return components.view(*batch, k, d), variances.view(*batch, k), mean.view(*batch, d)
 
 
 def _through_covariance(data: Observations, k: int) -> _Results:
-    if on_gpu(data.x) and runs_kernel(
+    if on_gpu(data.x) and choose_kernel(
         "pca", data.x, data.shares, obstacle=_one_kernel_obstacle(data), gpu="cuda"
     ):
         return _in_one_kernel(data, k)
@@ -115,7 +117,7 @@ def _through_covariance(data: Observations, k: int) -> _Results:
 def _gram_without_a_copy(x: Tensor) -> tuple[Tensor, Tensor]:
     *batch, n, d = x.shape
     mean = x.mean(-2)
-    gram = _gram(x.reshape(-1, n, d), mean.reshape(-1, d)).view(*batch, n, n)
+    gram = _gram(x.reshape(-1, n, d), mean.reshape(-1, d), "numba").view(*batch, n, n)
     # The mean's rounding error shifts all rows alike, so centring again removes it.
     row_means = gram.mean(-1, keepdim=True)
     return mean, gram.sub_(row_means + (row_means - row_means.mean(-2, keepdim=True)).mT)
@@ -128,7 +130,7 @@ def through_gram_matrix(data: Observations, k: int) -> tuple[Tensor, Tensor, Ten
     check_fits("the Gram matrix", 2 * x.numel() // x.shape[-1] * x.shape[-2], x)
     is_plain = shares is None and not needs_gradient(x)
     with full_precision(x):
-        if is_plain and runs_kernel("pca", x, wins=x.numel() >= 1 << 18):
+        if is_plain and choose_kernel("pca", x, wins=x.numel() >= 1 << 18):
             (mean, gram), rows = _gram_without_a_copy(x), None
         else:
             mean, rows = data.weighted_rows()
@@ -240,11 +242,11 @@ def _solve_fake(x: Tensor, shares: Tensor | None, k: int) -> _Results:
     return like.new_empty(*batch, k, d), like.new_empty(*batch, k), like.new_empty(*batch, d)
 
 
-_pca = kernel_op(
+_pca = KernelOp(
     "_pca",
     "(Tensor x, Tensor? shares, SymInt k) -> (Tensor, Tensor, Tensor)",
-    cpu=_solve_at_run_time,
-    gpu=_solve_at_run_time,
+    cpu=unplanned(_solve_at_run_time),
+    gpu=unplanned(_solve_at_run_time),
     fake=_solve_fake,
 )
 

@@ -1,11 +1,14 @@
 """The precision that ops compute in."""
 
 import contextlib
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from mlfast.ops.dispatch.internals import constant_when_compiled
 
 
 def result_dtype(tensor: Tensor) -> torch.dtype:
@@ -38,7 +41,7 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def autocast_obstacle(tensor: Tensor) -> str | None:
-    """For `runs_kernel`, in ops that follow autocast as torch's do."""
+    """For `choose_kernel`, in ops that follow autocast as torch's do."""
     is_lowered = is_autocast(tensor) and tensor.dtype != torch.float64
     return "autocast asks for half precision" if is_lowered else None
 
@@ -50,10 +53,17 @@ def full_precision(tensor: Tensor) -> AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
+# torch.compile cannot trace the flag. It only chooses a path by it: each path reads it as it runs.
+@constant_when_compiled
 def allows_tf32() -> bool:
     """Whether torch's flags let a float32 convolution on a GPU round its operands to TF32."""
     return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
-# torch.compile cannot trace the flag. It only chooses a path by it: each path reads it as it runs.
-allows_tf32._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def gpu_settings() -> Hashable:
+    """The settings of torch that a choice among GPU kernels may depend on."""
+    cudnn = torch.backends.cudnn
+    is_repeatable = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    is_captured = torch.cuda.is_current_stream_capturing()
+    autocast = torch.get_autocast_dtype("cuda")
+    return allows_tf32(), autocast, cudnn.benchmark, is_repeatable, is_captured

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlfast.ops.backends import has_open_sizes, on_gpu, runs_kernel
+from mlfast.ops.dispatch.backends import choose_kernel, has_open_sizes, on_gpu
+from mlfast.ops.dispatch.plans import Plan
+from mlfast.ops.dispatch.registry import KernelOp
 from mlfast.ops.precision import autocast_obstacle, full_precision
-from mlfast.ops.registry import kernel_op
 
 _FEWEST_PRODUCTS = 1 << 22  # below, torch is done before the kernel has started
 _THINNEST = 6  # a side of a product that can fill a tile
@@ -16,10 +17,11 @@ _SHORT_ROW = 16
 _NARROW = 64  # columns, with which a pass to shift the rows costs as much as the product
 
 
-def _product_cpu(*arguments: Any) -> Tensor:
+def _plan_product(*arguments: Any) -> Plan:
     from mlfast.kernels.cpu.product import product
+    from mlfast.kernels.cpu.recording import Recording
 
-    return product(*arguments)
+    return Recording(product, *arguments)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -29,7 +31,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     left, right, origin, output = ctx.saved_tensors
-    for_left, for_right, for_origin, for_bias, _ = ctx.needs_input_grad
+    for_left, for_right, for_origin, for_bias = ctx.needs_input_grad[:4]
     if output is not None:
         gradient = torch.ops.aten.threshold_backward(gradient, output, 0)
     with full_precision(left):
@@ -42,10 +44,10 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return d_left, d_right, d_origin, gradient.sum(0) if for_bias else None, None
 
 
-_product = kernel_op(
+_product = KernelOp(
     "_product",
     "(Tensor left, Tensor right, Tensor? origin, Tensor? bias, bool relu) -> Tensor",
-    cpu=_product_cpu,
+    cpu=_plan_product,
     fake=lambda left, right, *_: left.new_empty(left.shape[0], right.shape[1]),
     setup_context=_setup_context,
     backward=_backward,
@@ -63,21 +65,21 @@ def _kernel_wins(rows: int, depth: int, columns: int, is_shifted: bool) -> bool:
 
 def _runs_kernel(
     op: str, left: Tensor, right: Tensor, origin: Tensor | None, bias: Tensor | None
-) -> bool:
-    """`runs_kernel` for `_product`. `left` may have batch axes, and `right` either order."""
+) -> str | None:
+    """`choose_kernel` for `_product`. `left` may have batch axes, and `right` either order."""
     if on_gpu(left) or has_open_sizes(left) or left.numel() == 0:
-        return False
+        return None
     depth = left.shape[-1]
     wins = _kernel_wins(left.numel() // depth, depth, right.numel() // depth, origin is not None)
     obstacle = autocast_obstacle(left) if right.ndim == 2 else "the weight is a vector"
     dtypes = (torch.float64 if left.dtype == torch.float64 else torch.float32,)  # all the same
-    return runs_kernel(op, left, right, origin, bias, wins=wins, obstacle=obstacle, dtypes=dtypes)
+    return choose_kernel(op, left, right, origin, bias, wins=wins, obstacle=obstacle, dtypes=dtypes)
 
 
 def product(left: Tensor, right: Tensor, origin: Tensor | None = None) -> Tensor:
     """`(left - origin) @ right`, for matrices whose shapes fit, by whichever is faster."""
     if _runs_kernel("product", left, right, origin, None):
-        return _product(left, right, origin, None, False)
+        return _product(left, right, origin, None, False, "numba")
     left = left if origin is None else left - origin
     # A result with short rows is slow in torch.
     return (right.T @ left.T).T if right.shape[1] <= _SHORT_ROW else left @ right
@@ -89,6 +91,6 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = Fals
         out = F.linear(input, weight, bias)
         return out.relu_() if relu else out
     if input.ndim == 2:
-        return _product(input, weight.T, None, bias, relu)
-    out = _product(input.reshape(-1, input.shape[-1]), weight.T, None, bias, relu)
+        return _product(input, weight.T, None, bias, relu, "numba")
+    out = _product(input.reshape(-1, input.shape[-1]), weight.T, None, bias, relu, "numba")
     return out.view(*input.shape[:-1], -1)

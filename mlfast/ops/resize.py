@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlfast.kernels.resize_filter import WEIGHT_BITS, Filter, triangle_filter
-from mlfast.ops.backends import runs_kernel
+from mlfast.ops.dispatch.backends import choose_kernel
 
 _KERNEL_WINS_FROM = 1 << 10  # values
 
@@ -30,7 +30,7 @@ def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
     if width != new_width and height - new_height > 2 * max(width - new_width, 0):
         return resize(resize(images, (new_height, width)), size)
     down, across = map(triangle_filter, images.shape[2:], size)
-    if runs_kernel(
+    if choose_kernel(
         "resize", images, wins=images.numel() >= _KERNEL_WINS_FROM, dtypes=(torch.uint8,)
     ):
         from mlfast.kernels.cpu import resize as kernel

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import mlfast
-from mlfast.ops.availability import SIMULATED
+from mlfast.ops.dispatch.availability import SIMULATED
 from tests.accuracy import assert_identical, assert_near
 from tests.backends import on_backend
 from tests.gpu.graphs import capture

@@ -7,8 +7,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mlfast import ops
-from mlfast.ops import availability
 from mlfast.ops.covariance import Observations
+from mlfast.ops.dispatch import availability
 from mlfast.ops.pca import _through_squares
 from tests.ops.calls import KernelCalls
 

@@ -1,3 +1,4 @@
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,11 +10,14 @@ import sys, torch
 from unittest import mock
 sys.meta_path = [finder for finder in sys.meta_path if "editable" not in type(finder).__module__]
 from mlfast.kernels.cpu.compiler import machine_code
-from mlfast.kernels.cpu.matmul import pack_panels
+from mlfast.kernels.cpu.gemm.packing import pack_panels
 with mock.patch.object(machine_code, "assemble", wraps=machine_code.assemble) as assemble:
     assert pack_panels(torch.ones(1, 3, 5), 8).sum() == 15
 print(assemble.call_count)
 """
+
+
+KERNELS = 2  # that one, and the one that runs a team
 
 
 def compilations(cache, **options):
@@ -26,27 +30,36 @@ def test_cache_is_used_until_it_is_damaged_or_a_helper_changes(tmp_path):
         ROOT / "mlfast", source / "mlfast", ignore=shutil.ignore_patterns("__pycache__")
     )
     installed = sorted(source.rglob("*"))
-    assert [compilations(cache, cwd=source), compilations(cache, cwd=source)] == [1, 0]
+    assert [compilations(cache, cwd=source), compilations(cache, cwd=source)] == [KERNELS, 0]
     assert sorted(source.rglob("*")) == installed  # so an install may be read-only
 
-    (entry,) = cache.rglob("*.kernel")
+    entry = next(cache.rglob("*.kernel"))
     entry.write_bytes(entry.read_bytes()[:-100])
     assert compilations(cache, cwd=source) == 1
 
-    with (source / "mlfast/kernels/cpu/copy.py").open("a") as helper:
-        helper.write("# edited\n")
+    def edit(name):
+        with (source / "mlfast/kernels/cpu" / name).open("a") as module:
+            module.write("# edited\n")
+
+    unused = entry.with_name("unused.kernel")
+    unused.touch()
+    os.utime(unused, (0, 0))
+    edit("eigh/solver.py")
+    assert compilations(cache, cwd=source) == 0
+    edit("copy.py")
     assert compilations(cache, cwd=source) == 1
+    assert len(list(cache.rglob("*.kernel"))) == KERNELS
 
 
 def test_kernels_run_with_nowhere_to_cache(tmp_path):
     (tmp_path / "file").touch()  # unlike permissions, this stops root too
-    assert compilations(tmp_path / "file" / "cache") == 1
+    assert compilations(tmp_path / "file" / "cache") == KERNELS
 
 
 def test_processes_fill_a_cold_cache_together(tmp_path):
     with ThreadPoolExecutor(3) as pool:
-        assert sum(pool.map(compilations, [tmp_path] * 3)) >= 1
+        assert sum(pool.map(compilations, [tmp_path] * 3)) >= KERNELS
     assert [path.suffix for path in (tmp_path / "mlfast").rglob("*") if path.is_file()] == [
         ".kernel"
-    ]
+    ] * KERNELS
     assert compilations(tmp_path) == 0

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import clear, copy
-from mlfast.kernels.cpu.matmul import multiply, pack_panels, panel_width, panels, tileable
+from mlfast.kernels.cpu.gemm.packing import pack_panels
+from mlfast.kernels.cpu.gemm.tiles import multiply, panel_width, panels, tileable
 from mlfast.kernels.cpu.threads import launch
 from tests.accuracy import assert_identical
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from mlfast.kernels.cpu.compiler.jit import jit
-from mlfast.kernels.cpu.team import claim, join, launch_team, task_of
+from mlfast.kernels.cpu.team import claim, join, task_of
+from mlfast.kernels.cpu.threads import launch_team
 from tests.backends import thread_count
 
 

@@ -3,9 +3,11 @@ from unittest import mock
 import pytest
 import torch
 
-from mlfast.kernels.cpu import threads
+from mlfast.kernels.cpu import program
 from mlfast.kernels.cpu.compiler.jit import jit
-from mlfast.kernels.cpu.threads import BETWEEN_SIGNALS, Scratch, launch
+from mlfast.kernels.cpu.program import BETWEEN_SIGNALS
+from mlfast.kernels.cpu.recording import Recording, temporary
+from mlfast.kernels.cpu.threads import Scratch, launch
 from tests.backends import thread_count
 
 
@@ -34,7 +36,7 @@ def test_long_work_returns_to_python():
     runs, ordinals = torch.zeros(2, 8, dtype=torch.int64)
     with (
         thread_count(1),
-        mock.patch.object(threads, "_parallel_for", wraps=threads._parallel_for) as pool,
+        mock.patch.object(program, "_parallel_for", wraps=program._parallel_for) as pool,
     ):
         launch(
             count_runs, runs, ordinals, Scratch(torch.int64, (1,)), tasks=8, cost=BETWEEN_SIGNALS
@@ -52,3 +54,28 @@ def fail_once(task):
 def test_kernel_that_fails_raises():
     with pytest.raises(RuntimeError, match="fail_once failed"):
         launch(fail_once, tasks=9, cost=1)
+
+
+@jit
+def add_mirror(task, source, out):
+    out[task] = source[task] + source[len(source) - 1 - task] + task
+
+
+def chain_of_launches(values, length):
+    for _ in range(length):
+        values, source = temporary(values, len(values)), values
+        launch(add_mirror, source, values, tasks=len(values), cost=10**5)
+    return values
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_recording_runs_its_launches_in_order_in_one_call_and_reuses_memory(count):
+    first, second = torch.randint(9, (2, 64))
+    with thread_count(count):
+        recording = Recording(chain_of_launches, first, 20)
+        expected = [chain_of_launches(values, 20) for values in (first, second)]
+        with mock.patch.object(program, "_parallel_for", wraps=program._parallel_for) as pool:
+            results = [recording(values, 20) for values in (first, second)]
+    assert all(map(torch.equal, results, expected))
+    assert pool.call_count == 2
+    assert recording.program.arena_bytes == 2 * first.nbytes

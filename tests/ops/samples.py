@@ -47,9 +47,10 @@ class Op:
 
 
 def conv(images, channels, filters, size, kernel=(3, 3), bias=True, residual=False, **options):
+    depth = channels // options.get("groups", 1)
     tensors = {
         "input": randn(images, channels, *size),
-        "weight": randn(filters, channels, *kernel) / math.sqrt(channels * math.prod(kernel)),
+        "weight": randn(filters, depth, *kernel) / math.sqrt(depth * math.prod(kernel)),
     }
     if bias:
         tensors["bias"] = randn(filters)
@@ -59,7 +60,8 @@ def conv(images, channels, filters, size, kernel=(3, 3), bias=True, residual=Fal
 
 
 def _conv_sums(input, weight, bias=None, residual=0, pool=None, pool_size=2, **options):
-    return F.conv2d(input, weight, bias, **options) + residual
+    convolve = F.conv2d if weight.ndim == 4 else F.conv1d
+    return convolve(input, weight, bias, **options) + residual
 
 
 def stock_conv2d_relu(pool=None, pool_size=2, **arguments):
@@ -109,6 +111,21 @@ _PLAIN_CONV = {
     "few tiles": lambda: conv(1, 33, 100, (7, 7), padding=1),
     "first layer": lambda: conv(2, 3, 20, (9, 70), (5, 5), padding=2),
     "1 x 1": lambda: conv(2, 70, 20, (5, 5), (1, 1)),
+    "strided": lambda: conv(2, 40, 72, (9, 12), stride=2, padding=1),
+}
+
+
+def transposed(images, channels, filters, size, kernel, bias=True, **options):
+    weight = randn(channels, filters // options.get("groups", 1), *kernel) / math.sqrt(channels)
+    tensors = {"input": randn(images, channels, *size), "weight": weight}
+    return Sample(tensors | ({"bias": randn(filters)} if bias else {}), options)
+
+
+_TRANSPOSED = {
+    "tiny": lambda: transposed(2, 3, 2, (3, 4), (3, 3), stride=2, padding=1, output_padding=1),
+    "doubling": lambda: transposed(2, 40, 20, (6, 7), (2, 2), stride=2),
+    "stride 1": lambda: transposed(2, 20, 36, (9, 8), (3, 3), bias=False),
+    "gaps": lambda: transposed(2, 6, 4, (4, 5), (1, 2), stride=(2, 3), groups=2, dilation=2),
 }
 
 
@@ -130,6 +147,13 @@ _CONV_1D = {
     "tiny": lambda: _signal(2, 3, 4, length=9, kernel=3, pool="max"),
     "same": lambda: _signal(2, 9, 5, length=40, kernel=4, padding="same"),
     "strided": lambda: _signal(3, 2, 7, length=50, kernel=5, stride=3, pool="avg", pool_size=3),
+}
+
+
+_PLAIN_CONV_1D = {
+    "tiny": lambda: _signal(2, 3, 4, length=9, kernel=3),
+    "long kernel": lambda: _signal(2, 40, 24, length=150, kernel=15, padding=7),
+    "strided": lambda: _signal(3, 12, 64, length=90, kernel=7, stride=2, padding=3),
 }
 
 
@@ -315,6 +339,8 @@ OPS = [
     Op("conv2d_relu", _CONV, stock_conv2d_relu, ambiguous=conv_kinks, gpu="triton"),
     Op("conv2d", _PLAIN_CONV, F.conv2d, gpu="triton"),
     Op("conv1d_relu", _CONV_1D, _stock_conv1d_relu, gpu="triton"),
+    Op("conv1d", _PLAIN_CONV_1D, F.conv1d, gpu="triton"),
+    Op("conv_transpose2d", _TRANSPOSED, F.conv_transpose2d),
     Op("linear_relu", _LINEAR, lambda **t: F.linear(**t).relu(), ambiguous=_linear_kinks),
     Op("covariance", _COVARIANCE, _stock_covariance, gpu="triton"),
     Op("eigh", _EIGH, _stock_eigh, is_symmetric=True, **_EIGENPROBLEM),

@@ -8,9 +8,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mlfast import ops
+from mlfast.kernels.cpu.conv import implicit
+from mlfast.kernels.cpu.conv.winograd import forward as winograd
+from mlfast.kernels.cpu.conv.winograd import gradient as winograd_gradient
 from tests.accuracy import assert_identical, assert_near
 from tests.backends import launches, on_backend
+from tests.ops.algorithms import preferring
 from tests.ops.samples import stock_conv2d_relu
+
+
+@pytest.fixture(params=[winograd.FORWARD, winograd.LEAN, implicit.FORWARD], ids=lambda a: a.name)
+def algorithm(request):
+    """These layers are so small that the cost model would never choose Winograd's method."""
+    with preferring(request.param, winograd_gradient.GRADIENT):
+        yield
 
 
 def layer(channels=8, dtype=torch.float32):
@@ -20,14 +31,14 @@ def layer(channels=8, dtype=torch.float32):
 
 
 @pytest.mark.parametrize(
-    ("shape", "filters", "kernels"),
+    ("shape", "weight", "kernels"),
     [
-        ((16, 64, 32, 32), 64, {"_winograd_block", "_winograd_share"}),
-        ((100, 1, 28, 28), 32, {"_direct_strip", "_direct_share"}),
+        ((16, 64, 32, 32), (64, 64, 3, 3), {"_winograd_block", "_winograd_share"}),
+        ((100, 1, 28, 28), (32, 1, 3, 3), {"_direct_strip", "_direct_share"}),
     ],
 )
-def test_common_layers_use_kernels_by_default(shape, filters, kernels):
-    weight = torch.randn(filters, shape[1], 3, 3, requires_grad=True)
+def test_common_layers_use_kernels_by_default(shape, weight, kernels):
+    weight = torch.randn(weight, requires_grad=True)
     with launches() as names:
         ops.conv2d_relu(torch.randn(shape), weight, padding=1, pool="max").sum().backward()
     assert kernels <= set(names)
@@ -56,7 +67,9 @@ def test_any_shape_matches_torch(shape, filters, padding, pool, layout):
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("pool", [None, "max", "avg"])
 @pytest.mark.parametrize("channels", [2, 8])
-def test_non_finite_pixel_spreads_as_in_a_direct_convolution(value, pool, channels, backend):
+def test_non_finite_pixel_spreads_as_in_a_direct_convolution(
+    value, pool, channels, backend, algorithm
+):
     images, weight = layer(channels)
     images[1, 1, 5, 8] = images[0, 0, -1, -1] = value
     expected = stock_conv2d_relu(
@@ -66,7 +79,7 @@ def test_non_finite_pixel_spreads_as_in_a_direct_convolution(value, pool, channe
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
-def test_non_finite_weight_spoils_only_its_filter(value, backend):
+def test_non_finite_weight_spoils_only_its_filter(value, backend, algorithm):
     images, weight = layer()
     weight[3, 2, 1, 0] = value
     assert_near(ops.conv2d_relu(images, weight), F.conv2d(images.double(), weight.double()).relu())
@@ -74,7 +87,7 @@ def test_non_finite_weight_spoils_only_its_filter(value, backend):
 
 @pytest.mark.parametrize("no_data", [-9999, 1e9, -3.4e38])
 @pytest.mark.parametrize("other_unit", [1, 1e7])
-def test_no_data_pixel_does_not_leak(no_data, other_unit, backend):
+def test_no_data_pixel_does_not_leak(no_data, other_unit, backend, algorithm):
     images, weight = layer()
     images[:, 0] *= other_unit
     weight[:, 0] /= other_unit
@@ -90,7 +103,7 @@ def test_no_data_pixel_does_not_leak(no_data, other_unit, backend):
     )
 
 
-def test_blank_background_stays_exactly_zero(backend):
+def test_blank_background_stays_exactly_zero(backend, algorithm):
     images, weight = layer()
     images[:, :, :, 6:] = 0
     bias = torch.zeros(12, requires_grad=True)
@@ -100,7 +113,7 @@ def test_blank_background_stays_exactly_zero(backend):
     assert_identical(bias.grad, (out > 0).sum((0, 2, 3)).float())
 
 
-def test_nan_gradient_reaches_only_the_pixels_under_it(backend):
+def test_nan_gradient_reaches_only_the_pixels_under_it(backend, algorithm):
     images, weight = layer()
     cotangent = torch.ones(2, 12, 14, 18)
     cotangent[1, :, 6, 9] = math.nan
@@ -111,12 +124,12 @@ def test_nan_gradient_reaches_only_the_pixels_under_it(backend):
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30, 1e37])
-def test_any_scale(scale, backend):
+def test_any_scale(scale, backend, algorithm):
     images, weight = layer()
     assert_near(ops.conv2d_relu(images * scale, weight) / scale, F.conv2d(images, weight).relu())
 
 
-def test_unbatched_input(backend):
+def test_unbatched_input(backend, algorithm):
     images, weight = layer()
     residual = torch.randn(2, 12, 12, 16)
     out = ops.conv2d_relu(images[0], weight, residual=residual[0])
@@ -126,7 +139,7 @@ def test_unbatched_input(backend):
 @pytest.mark.parametrize(
     "options", [{"groups": 2}, {"dilation": 2}, {"stride": 2}, {"padding": "valid"}]
 )
-def test_other_options_match_torch(options):
+def test_other_options_match_torch(options, backend, algorithm):
     images, weight = layer()
     weight = weight[:, : 8 // options.get("groups", 1)]
     assert_near(
@@ -134,10 +147,15 @@ def test_other_options_match_torch(options):
     )
 
 
-def test_autocast_matches_torch():
-    images, weight = layer()
-    with torch.autocast("cpu"):
-        assert_identical(ops.conv2d_relu(images, weight), F.conv2d(images, weight).relu())
+def test_autocast_is_left_to_torch():
+    images, weight = torch.randn(16, 64, 32, 32), torch.randn(64, 64, 3, 3)
+    with launches() as names:
+        assert ops.conv2d_relu(images, weight).dtype == torch.float32
+        assert names
+        names.clear()
+        with torch.autocast("cpu"):
+            assert ops.conv2d_relu(images, weight).dtype == torch.bfloat16
+    assert not names
 
 
 def test_pooling_saves_no_full_size_activation():
@@ -177,7 +195,7 @@ def test_bad_arguments(arguments, error, message):
         ops.conv2d_relu(**{"input": images, "weight": weight} | arguments)
 
 
-def test_thousands_of_channels_keep_their_digits(backend):
+def test_thousands_of_channels_keep_their_digits(backend, algorithm):
     images, weight = torch.randn(1, 4096, 8, 8), torch.randn(16, 4096, 3, 3)
     assert_near(ops.conv2d(images, weight), F.conv2d(images.double(), weight.double()))
 
@@ -193,3 +211,14 @@ def test_a_repeated_call_skips_its_checks_but_a_changed_one_does_not():
         ops.conv2d_relu(images, weight, bias[:3], pool="max")
     with on_backend("numba"):
         assert_near(ops.conv2d_relu(images, weight, bias, pool="max"), first)
+
+
+def test_errors_of_signals_and_transposed_layers_speak_of_their_own_shapes():
+    with pytest.raises(ValueError, match=r"cover the 9 kernel, got 5 with padding \(1,\)"):
+        ops.conv1d(torch.zeros(2, 3, 5), torch.zeros(4, 3, 9), padding=1)
+    with pytest.raises(ValueError, match="stride must be one integer, got"):
+        ops.conv1d(torch.zeros(2, 3, 5), torch.zeros(4, 3, 1), stride=(1, 1))
+    with pytest.raises(ValueError, match="input must have 4 channels"):
+        ops.conv_transpose2d(torch.zeros(2, 3, 5, 5), torch.zeros(4, 3, 2, 2))
+    with pytest.raises(ValueError, match="output_padding must be less than"):
+        ops.conv_transpose2d(torch.zeros(2, 4, 5, 5), torch.zeros(4, 3, 2, 2), output_padding=1)

@@ -3,15 +3,23 @@ import torch
 import torch.nn.functional as F
 
 from mlfast import ops
-from tests.accuracy import assert_identical
+from tests.accuracy import assert_near
+from tests.backends import launches
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("shapes", [((5,), (4, 5), (4,)), ((2, 0, 5), (4, 5)), ((3, 5), (5,))])
-def test_matches_torch(shapes, autocast):
+@pytest.mark.parametrize("shapes", [((5,), (4, 5), (4,)), ((2, 3, 5), (4, 5))])
+def test_matches_float64(shapes, backend):
     tensors = [torch.randn(shape) for shape in shapes]
-    with torch.autocast("cpu", enabled=autocast):
-        assert_identical(ops.linear_relu(*tensors), F.linear(*tensors).relu())
+    assert_near(ops.linear_relu(*tensors), F.linear(*(t.double() for t in tensors)).relu())
+
+
+def test_cases_that_are_left_to_torch():
+    with launches() as names:
+        assert ops.linear_relu(torch.ones(2, 0, 5), torch.ones(4, 5)).shape == (2, 0, 4)
+        assert ops.linear_relu(torch.ones(3, 5), torch.ones(5)).tolist() == [5, 5, 5]
+        with torch.autocast("cpu"):
+            out = ops.linear_relu(torch.ones(256, 256), torch.ones(256, 256))
+    assert (out.dtype, out.unique().tolist(), names) == (torch.bfloat16, [256], [])
 
 
 def test_registered_op():

@@ -27,15 +27,21 @@ def sizes(most, least=1):
 
 
 @st.composite
-def convolutions(draw, axes, is_fused):
+def convolutions(draw, axes, is_fused=False, is_transposed=False):
     kernel = draw(st.sampled_from([(3, 3), (3, 3), (5, 5), (1, 1), (2, 7)]))[-axes:]
+    groups, dilation = draw(st.sampled_from([1, 1, 1, 3, 20])), draw(st.sampled_from([1, 1, 1, 2]))
     size = [draw(sizes(35, 2 * side + 4)) for side in kernel]
-    options = {"stride": draw(st.sampled_from([1, 1, 2])), "padding": draw(sizes(3, 0))}
+    options = {"stride": draw(st.sampled_from([1, 1, 2])), "padding": draw(sizes(2, 0))}
+    options |= {"groups": groups, "dilation": dilation}
+    widths = [groups * draw(sizes(40 // groups)) for _ in range(2)]
+    layer = draw(sizes(3)), *widths, size, kernel, draw(st.booleans())
+    if is_transposed:
+        return samples.transposed(
+            *layer, output_padding=draw(sizes(options["stride"])) - 1, **options
+        )
     if is_fused:
         options["pool"] = draw(st.sampled_from([None, "max", "avg"]))
-    counts = draw(sizes(3)), draw(sizes(40)), draw(sizes(40))
-    residual = is_fused and axes == 2 and draw(st.booleans())
-    return samples.conv(*counts, size, kernel, draw(st.booleans()), residual, **options)
+    return samples.conv(*layer, is_fused and axes == 2 and draw(st.booleans()), **options)
 
 
 @st.composite
@@ -59,7 +65,9 @@ def matrices(make, **options):
 
 STRATEGIES = {
     "conv2d_relu": convolutions(2, is_fused=True),
-    "conv2d": convolutions(2, is_fused=False),
+    "conv2d": convolutions(2),
+    "conv1d": convolutions(1),
+    "conv_transpose2d": convolutions(2, is_transposed=True),
     "conv1d_relu": convolutions(1, is_fused=True),
     "linear_relu": st.builds(samples.dense, sizes(320), sizes(300), sizes(300)),
     "covariance": observations(has_components=False),

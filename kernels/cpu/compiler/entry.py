@@ -1,8 +1,8 @@
-"""A kernel's C entry point, `void(int64 first_worker, int64 end_worker, int64 *job)`.
+"""A kernel's C entry point, `void(int64 first_task, int64 end_task, int64 *frame)`.
 
-A job is an array of 64-bit words: a header, then the kernel's arguments, flattened. An integer
-takes one word. A view takes its address, 1 if that is relative to the worker's scratch memory
-and 0 if not, its shape and its strides.
+The frame points to the kernel's arguments, flattened into 64-bit words. A number takes one word. A
+view takes the index of a base address, its offset from that, its shape and its strides. So the words
+never change, and only the table of bases differs from one run to the next.
 """
 
 import itertools
@@ -17,69 +17,61 @@ from mlfast.kernels.cpu.compiler import machine_code
 from mlfast.kernels.cpu.compiler.cache import cached
 from mlfast.kernels.cpu.compiler.jit import ConstantType, lower
 from mlfast.kernels.cpu.view import Layout, ViewType
+from mlfast.kernels.forking import preparing
 from mlfast.kernels.garbage import garbage_collection_paused
 
 _WORD = ir.IntType(64)
 
-
-class Header:  # not an enum, whose members are slow to look up
-    """The first words of a job."""
-
-    NEXT_TASK = 0  # workers take tasks from this counter, so a slow core holds nobody up
-    END_TASK = 1
-    GRAIN = 2  # how many tasks a worker takes at a time
-    FAILED = 3
-    SCRATCH = 4  # the address of the first worker's scratch memory
-    SCRATCH_BYTES = 5  # per worker
-    SIZE = 6
+FRAME_WORDS = 4
+ARGUMENTS, BASES, SCRATCH, FAILED = range(FRAME_WORDS)  # three addresses and a flag
+IN_SCRATCH = -1  # in place of a base's index: the view is in this thread's scratch memory
 
 
 def _unpack(
-    context: Any, builder: Any, kind: types.Type, words: Iterator[Any], scratch: Any
+    context: Any, builder: Any, kind: types.Type, words: Iterator[Any], base: Callable[[Any], Any]
 ) -> Any:
     if isinstance(kind, types.BaseTuple):
-        members = [_unpack(context, builder, member, words, scratch) for member in kind]
+        members = [_unpack(context, builder, member, words, base) for member in kind]
         return context.make_tuple(builder, kind, members)
     if isinstance(kind, ViewType):
-        address = builder.add(next(words), builder.mul(next(words), scratch))
+        address = builder.add(base(next(words)), next(words))
         data = builder.inttoptr(address, context.get_data_type(kind.scalar).as_pointer())
         shape = list(itertools.islice(words, kind.ndim))
         strides = list(itertools.islice(words, kind.ndim))
         return Layout(data, shape, strides).pack(context, builder, kind)
-    return context.get_dummy_value() if isinstance(kind, ConstantType) else next(words)
+    if isinstance(kind, ConstantType):
+        return context.get_dummy_value()
+    return builder.bitcast(next(words), context.get_value_type(kind))
 
 
 def _entry_module(kernel: Any) -> ir.Module:
-    context, arguments = kernel.target_context, kernel.signature.args[1:]
+    context, kinds = kernel.target_context, kernel.signature.args[1:]
     module = context.create_module(machine_code.ENTRY)
     signature = ir.FunctionType(ir.VoidType(), [_WORD, _WORD, _WORD.as_pointer()])
     entry = ir.Function(module, signature, machine_code.ENTRY)
-    worker, _, job = entry.args
+    first, end, frame = entry.args
     builder = ir.IRBuilder(entry.append_basic_block())
 
     def slot(index: int) -> Any:
-        return builder.gep(job, [_WORD(index)])
+        return builder.gep(frame, [_WORD(index)])
 
-    words = (builder.load(slot(index)) for index in itertools.count(Header.SIZE))
-    end_task, grain = builder.load(slot(Header.END_TASK)), builder.load(slot(Header.GRAIN))
-    scratch_bytes = builder.load(slot(Header.SCRATCH_BYTES))
-    scratch = builder.add(builder.load(slot(Header.SCRATCH)), builder.mul(worker, scratch_bytes))
-    cgutils.memset(builder, builder.inttoptr(scratch, cgutils.voidptr_t), scratch_bytes, 0)
-    values = [_unpack(context, builder, kind, words, scratch) for kind in arguments]
-    take_tasks = entry.append_basic_block()
-    builder.branch(take_tasks)
+    def table(index: int) -> Any:
+        return builder.inttoptr(builder.load(slot(index)), _WORD.as_pointer())
 
-    builder.position_at_end(take_tasks)
-    first = builder.atomic_rmw("add", slot(Header.NEXT_TASK), grain, "monotonic")
-    with cgutils.for_range(builder, builder.add(first, grain), first) as task:
-        with builder.if_then(builder.icmp_signed(">=", task.index, end_task)):
-            builder.ret_void()
+    def base(index: Any) -> Any:
+        is_scratch = builder.icmp_signed("==", index, _WORD(IN_SCRATCH))
+        return builder.load(builder.select(is_scratch, slot(SCRATCH), builder.gep(bases, [index])))
+
+    arguments, bases = table(ARGUMENTS), table(BASES)
+    words = (builder.load(builder.gep(arguments, [_WORD(index)])) for index in itertools.count())
+    values = [_unpack(context, builder, kind, words, base) for kind in kinds]
+    with cgutils.for_range(builder, end, first) as task:
         status, _ = context.call_internal_no_propagate(
             builder, kernel.fndesc, kernel.signature, [task.index, *values]
         )
         with cgutils.if_unlikely(builder, status.is_error):
-            builder.store(_WORD(1), slot(Header.FAILED))
-    builder.branch(take_tasks)
+            builder.store(_WORD(1), slot(FAILED))
+    builder.ret_void()
     return module
 
 
@@ -91,7 +83,6 @@ def _with_callees(library: Any) -> dict[Any, None]:
     return found
 
 
-@global_compiler_lock
 def compile_kernel(function: Callable[..., None], arguments: tuple[types.Type, ...]) -> int:
     """Return the address of an entry point that runs `function(task, *arguments)` for each task."""
 
@@ -101,4 +92,5 @@ def compile_kernel(function: Callable[..., None], arguments: tuple[types.Type, .
         sources = [library.get_llvm_str() for library in _with_callees(kernel.library)]
         return machine_code.assemble([str(_entry_module(kernel)), *sources])
 
-    return machine_code.load(cached(function, str(arguments), build))
+    with preparing, global_compiler_lock:
+        return machine_code.load(cached(function, str(arguments), build))

@@ -5,7 +5,7 @@ stay as IR, and a kernel is optimised once, as a whole, which compiles several t
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -89,13 +89,13 @@ def lower(function: Callable[..., Any], arguments: tuple[types.Type, ...]) -> An
 class Constant:
     """A kernel argument that is part of the signature: each value compiles a kernel of its own."""
 
-    value: int
+    value: Hashable
 
 
 class ConstantType(types.Dummy):
     """The type of one `Constant`."""
 
-    def __init__(self, value: int) -> None:
+    def __init__(self, value: Hashable) -> None:
         self.value = value
         super().__init__(f"Constant({value})")
 
@@ -135,7 +135,7 @@ def subroutine(function: Function) -> Function:
     return function
 
 
-def specialized(make: Callable[[int], Callable[..., Any]]) -> Callable[..., Any]:
+def specialized(make: Callable[[Any], Callable[..., Any]]) -> Callable[..., Any]:
     """Return `f`, where `f(constant, ...)` calls the `jit` function `make(constant.value)`."""
     make = functools.cache(make)
 

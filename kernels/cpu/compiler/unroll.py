@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 unrolled = range  # its arguments must be constants; the loop may not `break` or `continue`
+each = tuple  # likewise, over the members of a constant tuple
 
 
 class _Substitute(ast.NodeTransformer):
@@ -45,7 +46,7 @@ class _Unroll(ast.NodeTransformer):
 
     def visit_For(self, node: ast.For) -> ast.AST | list[ast.stmt]:
         match node:
-            case ast.For(ast.Name(name), ast.Call(ast.Name("unrolled")) as values, body):
+            case ast.For(ast.Name(name), ast.Call(ast.Name("unrolled" | "each")) as values, body):
                 blocks = self._copies(ast.Module(body, []), name, values)
                 return [statement for block in blocks for statement in block.body]
         return self.generic_visit(node)
@@ -57,6 +58,7 @@ def unroll(function: Callable[..., Any], builtins: dict[str, Any]) -> Callable[.
     tree: Any = ast.parse(textwrap.dedent("".join(lines)))
     tree.body[0].decorator_list = []
     ast.increment_lineno(tree, first_line - 1)
-    scope = builtins | function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
-    exec(compile(_Unroll(scope).visit(tree), inspect.getfile(function), "exec"), scope)
+    constants = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
+    scope = builtins | constants
+    exec(compile(_Unroll(constants).visit(tree), inspect.getfile(function), "exec"), scope)
     return scope[function.__name__]

@@ -4,10 +4,23 @@ This serves layers with too few channels to repay Winograd's transforms, and the
 would get wrong. In a window, the inputs under one row of the kernel are one contiguous run.
 """
 
-from mlfast.kernels.cpu.compiler.jit import subroutine
-from mlfast.kernels.cpu.conv.strips import Geometry
-from mlfast.kernels.cpu.matmul import multiply_sum, panels, tileable
+from torch import Tensor
+
+from mlfast.kernels.convolution import Problem
+from mlfast.kernels.cpu.compiler.jit import jit, subroutine
+from mlfast.kernels.cpu.conv import shares
+from mlfast.kernels.cpu.conv.algorithm import Algorithm, GradientAlgorithm, Work
+from mlfast.kernels.cpu.conv.layer import Buffers, Layer, make_layer, plan_buffers, read_inputs
+from mlfast.kernels.cpu.conv.sink import Sink, finish_strip
+from mlfast.kernels.cpu.conv.strips import STRIP_ROWS, Geometry, Source, fits_strips, locate
+from mlfast.kernels.cpu.gemm.packing import pack_panels
+from mlfast.kernels.cpu.gemm.tiles import multiply_sum, panel_width, panels, tileable
+from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.target import lane_count
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, strided
+
+_MOST_CHANNELS = 32  # with more, a window outgrows L1, and one sum in registers loses digits
 
 
 @subroutine
@@ -45,3 +58,65 @@ def correlate(
             multiply_sum(
                 inputs, panels(gradient)[:rows, :columns, panel], panels(sums)[i, :, panel], True
             )
+
+
+@jit
+def _direct_strip(index: int, layer: Layer, buffers: Buffers) -> None:
+    strip = locate(layer.grid, index)
+    read_inputs(layer, strip, buffers)
+    convolve(buffers.window, layer.taps, layer.geometry, strip.rows, strip.columns, buffers.sums)
+    finish_strip(buffers.sums, strip, layer.sink, buffers.staging)
+
+
+def _supports(problem: Problem) -> bool:
+    return fits_strips(problem) and problem.channels <= _MOST_CHANNELS
+
+
+def _work(problem: Problem) -> Work:
+    (rows, columns), lanes = problem.out_size, lane_count(problem.dtype)
+    vectors = round_up(problem.filters, panel_width(problem.dtype)) // lanes
+    sums = problem.images * rows * tileable(columns) * vectors
+    return {
+        "products": sums * problem.taps * problem.channels,
+        "sums": sums,
+        "rows": problem.images * rows * problem.stride[0] * ceil_div(columns, 32),
+        "inputs": problem.inputs // problem.channels * ceil_div(problem.channels, lanes),
+    }
+
+
+def _pack(problem: Problem, taps: Tensor) -> Tensor:
+    # A gradient passes through its mask in whole vectors.
+    depth = round_up(problem.channels, lane_count(taps.dtype) if problem.is_gradient else 1)
+    width = panel_width(taps.dtype)
+    return pack_panels(taps, width, depth=depth, is_reversed=problem.is_mirrored)
+
+
+def _run(problem: Problem, source: Source, taps: Tensor, sink: Sink) -> None:
+    layer = make_layer(problem, source, taps, sink, STRIP_ROWS)
+    (panel_count, _, channels, width), grid = taps.shape, layer.grid
+    buffers = plan_buffers(
+        taps.dtype, layer.geometry, grid, channels, grid.strip_columns, panel_count * width
+    )
+    cost = 2 * grid.tile * grid.strip_columns * taps.numel()
+    launch(_direct_strip, layer, buffers, tasks=grid.strips, cost=cost)
+
+
+@jit
+def _direct_share(task: int, job: shares.Shares, buffers: shares.StripPair) -> None:
+    first, end, group, weight, bias = shares.start_task(task, job)
+    for index in range(first, end):
+        strip = locate(job.grid, index)
+        shares.read_strip(job, strip, group, buffers, bias)
+        correlate(buffers.window, buffers.gradient, job.geometry, strip.rows, strip.columns, weight)
+
+
+def _run_gradient(
+    problem: Problem, inputs: Tensor, gradient: Source, _: Tensor, out: Tensor, bias: Tensor | None
+) -> None:
+    job, buffers = shares.divide(problem, inputs, gradient, STRIP_ROWS, 1)
+    launch(_direct_share, job, buffers, tasks=shares.task_count(job), cost=shares.task_cost(job))
+    shares.store(job, buffers, out, bias)
+
+
+FORWARD = Algorithm("direct", _supports, _work, _pack, _run, is_staged=True)
+GRADIENT = GradientAlgorithm("direct gradient", _supports, _work, _run_gradient, is_staged=True)

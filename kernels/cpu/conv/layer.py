@@ -1,45 +1,41 @@
-"""What a forward kernel is given, and the scratch memory that each method needs."""
+"""What the kernel of a staged algorithm is given, and its scratch memory."""
 
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from mlfast.kernels.convolution import Problem
 from mlfast.kernels.cpu.compiler.jit import jit
-from mlfast.kernels.cpu.conv.epilogue import Sink
+from mlfast.kernels.cpu.conv.sink import Sink
 from mlfast.kernels.cpu.conv.strips import (
     Geometry,
     Grid,
     Source,
     Strip,
+    geometry_of,
+    make_grid,
     read_source,
     used_part,
     window_corner,
     window_shape,
 )
-from mlfast.kernels.cpu.matmul import tileable
+from mlfast.kernels.cpu.gemm.tiles import tileable
 from mlfast.kernels.cpu.threads import Scratch
 from mlfast.kernels.cpu.view import View
-
-
-class Filters(NamedTuple):
-    """A weight in the kernels' layout."""
-
-    taps: View  # (panels, taps, a window's channels, panel width)
-    transformed: View  # (panels, 6, 6, channels, panel width); no panels if that is yet to do
-    importance: View  # from `channel_importance`, for Winograd only
 
 
 class Layer(NamedTuple):
     """One convolution."""
 
     source: Source
-    filters: Filters
+    taps: View  # (panels, taps, a window's channels, panel width)
     sink: Sink
     geometry: Geometry
     grid: Grid
 
 
-class Work(NamedTuple):
+class Buffers(NamedTuple):
     """A task's scratch memory."""
 
     window: View  # one strip's inputs
@@ -47,20 +43,26 @@ class Work(NamedTuple):
     sums: View  # (strip rows, the task's strips side by side, the task's padded channels)
 
 
+def make_layer(problem: Problem, source: Source, taps: Tensor, sink: Sink, tile: int) -> Layer:
+    """With strips of `tile` rows."""
+    grid = make_grid(problem.images, *problem.out_size, tile)
+    return Layer(source, taps, sink, geometry_of(problem), grid)
+
+
 @jit
-def read_inputs(layer: Layer, strip: Strip, work: Work) -> None:
-    """Fill `work.window`."""
+def read_inputs(layer: Layer, strip: Strip, buffers: Buffers) -> None:
+    """Fill `buffers.window`."""
     top, left = window_corner(layer.geometry, strip)
-    read_source(layer.source, strip.image, top, left, used_part(work.window), work.staging)
+    read_source(layer.source, strip.image, top, left, used_part(buffers.window), buffers.staging)
 
 
-def plan_work(
+def plan_buffers(
     dtype: torch.dtype, geometry: Geometry, grid: Grid, channels: int, columns: int, filters: int
-) -> Work:
+) -> Buffers:
     """Room for one strip's inputs, and for this many columns of sums."""
     rows, window_columns = window_shape(geometry, grid)
-    return Work(
+    return Buffers(
         Scratch(dtype, (rows, window_columns, channels)),
-        Scratch(dtype, (rows, window_columns, max(channels, filters))),
-        Scratch(dtype, (grid.tile, tileable(columns), filters), skew=0),
+        Scratch(dtype, (rows, window_columns, max(channels, filters)), is_zeroed=False),
+        Scratch(dtype, (grid.tile, tileable(columns), filters), skew=0, is_zeroed=False),
     )

@@ -1,191 +1,132 @@
-"""The three passes of a fused convolution, on torch's (image, channel, row, column) tensors."""
+"""The passes of a convolution, each by the algorithm that suits it.
 
-from typing import NamedTuple
+Images are indexed (image, row, column, channel), and a weight is seen as its `taps_of`.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mlfast.kernels.cpu.conv import epilogue, hazards, weight_gradient, winograd
-from mlfast.kernels.cpu.conv.epilogue import Sink
-from mlfast.kernels.cpu.conv.forward import convolve_direct, convolve_folded
-from mlfast.kernels.cpu.conv.forward_winograd import convolve_winograd, transform_filters
-from mlfast.kernels.cpu.conv.layer import Filters, Layer
-from mlfast.kernels.cpu.conv.strips import Geometry, Grid, Source, make_grid
-from mlfast.kernels.cpu.matmul import pack_panels, panel_width
-from mlfast.kernels.cpu.memory import padded, round_up, with_huge_pages
-from mlfast.kernels.cpu.replay import replayed
-from mlfast.kernels.cpu.target import lane_count
-from mlfast.kernels.cpu.threads import Scratch
+from mlfast.kernels.convolution import Problem, phases
+from mlfast.kernels.cpu.conv import choice, staging
+from mlfast.kernels.cpu.conv.choice import Setting
+from mlfast.kernels.cpu.conv.sink import Sink
+from mlfast.kernels.cpu.conv.strips import NO_POOL, Source
+from mlfast.kernels.cpu.epilogue import absent, make_finish
+from mlfast.kernels.cpu.maps import has_dense_channels, with_dense_channels
+from mlfast.kernels.epilogue import Epilogue
 
-_ACTIVATIONS = {
-    "none": epilogue.IDENTITY,
-    "relu": epilogue.RELU,
-    "max": epilogue.RELU_MAX_POOL,
-    "avg": epilogue.RELU_AVERAGE_POOL,
-}
-_DIRECT_STRIP_ROWS = 4
+_STAGED_BYTES = 1 << 21  # of images that pass through temporaries at a time, and so stay in cache
+_MOST_BATCHES = 64
 
 
-class Plan(NamedTuple):
-    """How a layer is computed."""
+class Weight(NamedTuple):
+    """A weight, and what becomes of its packed forms."""
 
-    geometry: Geometry
-    size: tuple[int, int]  # of the convolution, before pooling
-    activation: str  # "none", "relu", or ReLU and 2 x 2 pooling: "max" or "avg"
-    is_winograd: bool
-
-    def grid(self, images: int, size: tuple[int, int]) -> Grid:
-        tile = (
-            winograd.tile_size(self.geometry.kernel[0]) if self.is_winograd else _DIRECT_STRIP_ROWS
-        )
-        return make_grid(images, *size, tile)
-
-    def source(self, gradient: Tensor, mask: Tensor) -> Source:
-        return Source(_pixels(gradient), mask, self.activation in ("max", "avg"))
-
-    @property
-    def gradient_divisor(self) -> int:
-        """Masks only route gradient, so an average's factor is applied to something smaller."""
-        return 4 if self.activation == "avg" else 1
+    taps: Tensor
+    #: `keep(key, pack)` gives `pack(taps)`, and asks for it only once. None if the weight may change.
+    keep: Callable[[Hashable, Callable[[Tensor], Any]], Any] | None = None
 
 
-def _pixels(images: Tensor) -> Tensor:
-    return images.permute(0, 2, 3, 1)
+def taps_of(weight: Tensor, groups: int) -> Tensor:
+    """torch's (filters, channels of a group, rows, columns) as (group, row, column, channel, filter)."""
+    return weight.unflatten(0, (groups, -1)).permute(0, 3, 4, 2, 1)
 
 
-def _absent(dtype: torch.dtype, ndim: int) -> Tensor:
-    return torch.empty((0,) * ndim, dtype=dtype, device="cpu")
-
-
-def _by_tap(weight: Tensor) -> Tensor:
-    """A weight as (taps, in, out). This is a view of either of torch's layouts."""
-    return weight.permute(2, 3, 1, 0).flatten(0, 1)
-
-
-def _pack(matrices: Tensor, plan: Plan, is_mirrored: bool) -> Filters:
-    dtype, depth = matrices.dtype, 0
-    if plan.is_winograd or is_mirrored:  # transforms and masks take channels as whole vectors
-        depth = round_up(matrices.shape[1], lane_count(dtype))
-    taps = pack_panels(matrices, panel_width(dtype), depth=depth, is_reversed=is_mirrored)
-    importance = hazards.channel_importance(taps, depth) if plan.is_winograd else _absent(dtype, 1)
-    return Filters(taps, _absent(dtype, 5), importance)
-
-
-def prepare(weight: Tensor, plan: Plan) -> Filters:
-    """Do once all that `forward` does to a weight."""
-    filters = _pack(_by_tap(weight), plan, is_mirrored=False)
-    if not plan.is_winograd:
-        return filters
-    return filters._replace(transformed=transform_filters(filters.taps, weight.shape[1]))
-
-
-def _sink(
-    out: Tensor, mask: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str
+def make_sink(
+    out: Tensor,
+    epilogue: Epilogue,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> Sink:
-    zeros = Scratch(out.dtype, (round_up(out.shape[1], lane_count(out.dtype)),))
-    addend = _absent(out.dtype, 4) if residual is None else _pixels(residual)
+    """`scale` and `bias` are contiguous."""
     return Sink(
-        _pixels(out), mask, zeros if bias is None else bias, addend, _ACTIVATIONS[activation]
+        out,
+        absent(torch.uint8, 4) if mask is None else mask,
+        absent(out.dtype, 4) if residual is None else residual,
+        make_finish(out.dtype, epilogue, scale, bias),
+        epilogue.pool,
     )
 
 
-@replayed
-def _forward(
-    input: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    plan: Plan,
-    out: Tensor,
-    mask: Tensor,
-    *weight: Tensor,
+def _some_images(operand: Any, images: slice) -> Any:
+    """A `Source` or a `Sink`, for a part of the batch."""
+    return type(operand)(*(x[images] if isinstance(x, Tensor) else x for x in operand))
+
+
+def _convolve(
+    problem: Problem, source: Source, weight: Weight, view: Callable[[Tensor], Tensor], sink: Sink
 ) -> None:
-    layer = Layer(
-        Source(_pixels(input), _absent(torch.uint8, 4), False),
-        Filters(*weight) if len(weight) > 1 else _pack(weight[0], plan, is_mirrored=False),
-        _sink(out, mask, bias, residual, plan.activation),
-        plan.geometry,
-        plan.grid(len(out), plan.size),
+    is_planar = not has_dense_channels(sink.out) or (
+        not has_dense_channels(source.pixels) and problem.channels * problem.groups > 4
     )
-    if plan.is_winograd:
-        convolve_winograd(layer, hazards.ACTIVATION_RANGE)
+    is_masked = len(source.mask) + len(sink.mask) > 0 or sink.pool != NO_POOL
+    setting = Setting(is_planar, is_masked, packs_weight=weight.keep is None)
+    algorithm = choice.cheapest(choice.FORWARD, problem, setting)
+
+    def pack(taps: Tensor) -> Any:
+        return algorithm.pack(problem, view(taps))
+
+    if weight.keep is None:
+        packed = pack(weight.taps)
     else:
-        convolve_direct(layer)
+        viewed = view(weight.taps)
+        key = algorithm.name, viewed.shape, viewed.stride(), viewed.storage_offset()
+        packed = weight.keep((*key, problem.is_mirrored), pack)
+    if algorithm.is_staged:
+        algorithm.run(problem, source, packed, sink)
+        return
+
+    is_direct, at_once = staging.takes_whole_pixels(sink), problem.images
+    if is_planar or is_masked:
+        image_bytes = (problem.inputs + problem.outputs) // at_once * problem.dtype.itemsize
+        budget = max(_STAGED_BYTES, 4 * problem.weights * problem.dtype.itemsize)
+        at_once = max(budget // image_bytes, 1 + at_once // _MOST_BATCHES)
+    for first in range(0, problem.images, at_once):
+        inputs, outputs = (_some_images(x, slice(first, first + at_once)) for x in (source, sink))
+        part = problem._replace(images=len(outputs.out))
+        inputs = staging.bare_source(staging.unmasked(inputs, problem.size))
+        if is_direct:
+            algorithm.run(part, inputs, packed, outputs)
+        else:
+            filters = sink.out.shape[3]
+            sums = staging.vector_padded(sink.out, part.images, part.out_size, filters)
+            algorithm.run(part, inputs, packed, make_sink(sums[..., :filters], Epilogue()))
+            staging.drain(sums, outputs)
 
 
-def forward(
-    input: Tensor,
-    weight: Tensor | Filters,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    plan: Plan,
-    out: Tensor,
-    mask: Tensor,
-) -> None:
-    """Fill `out`, and `mask` (see `Sink.mask`) unless it has no images."""
-    if bias is not None:
-        bias = padded(bias, lane_count(bias.dtype))
-    weights = weight if isinstance(weight, Filters) else (_by_tap(weight),)
-    _forward(input, bias, residual, plan, with_huge_pages(out), with_huge_pages(mask), *weights)
+def convolve(problem: Problem, source: Source, weight: Weight, sink: Sink) -> None:
+    """The forward pass."""
+    _convolve(problem, source, weight, lambda taps: taps, sink)
 
 
-@replayed
-def _input_gradient(
-    gradient: Tensor, mask: Tensor, matrices: Tensor, plan: Plan, out: Tensor
-) -> None:
-    (kernel, stride, (top, left)), (images, _, rows, columns) = plan.geometry, out.shape
-    layer = Layer(
-        plan.source(gradient, mask),
-        _pack(matrices, plan, is_mirrored=True),
-        _sink(out, mask.new_empty(0, rows, columns, 0), None, None, "none"),
-        Geometry(kernel, stride, (kernel[0] - 1 - top, kernel[1] - 1 - left)),
-        plan.grid(images, (rows, columns)),
-    )
-    if plan.is_winograd:
-        convolve_winograd(layer, hazards.ANY_RANGE)
-    else:
-        convolve_folded(layer)
+def convolve_transposed(problem: Problem, source: Source, weight: Weight, sink: Sink) -> None:
+    """From the outputs of `problem` back to its inputs: their gradient, or a transposed layer."""
+    parts = phases(problem)
+    if len(parts) > 1:  # each would unmask or transpose it again
+        source = staging.bare_source(
+            with_dense_channels(staging.unmasked(source, problem.out_size))
+        )
+    for phase, (rows, columns), (tap_rows, tap_columns) in parts:
 
+        def view(taps: Tensor, i: slice = tap_rows, j: slice = tap_columns) -> Tensor:
+            return taps[:, i, j].transpose(3, 4)
 
-def input_gradient(gradient: Tensor, mask: Tensor, weight: Tensor, plan: Plan, out: Tensor) -> None:
-    """Fill `out` by convolving `gradient` with the mirrored weight. For stride 1 only."""
-    if plan.gradient_divisor != 1:
-        weight = weight / plan.gradient_divisor
-    matrices = (
-        _by_tap(weight).mT if plan.is_winograd else weight.flip(3).permute(2, 0, 3, 1).flatten(2)
-    )
-    _input_gradient(gradient, mask, matrices, plan, with_huge_pages(out))
-
-
-@replayed
-def _parameter_gradients(
-    gradient: Tensor,
-    mask: Tensor,
-    input: Tensor,
-    matrices: Tensor,
-    plan: Plan,
-    weight_out: Tensor,
-    bias_out: Tensor,
-) -> None:
-    weight_gradient.parameter_gradients(
-        _pixels(input),
-        plan.source(gradient, mask),
-        plan.geometry,
-        plan.grid(len(input), plan.size),
-        pack_panels(matrices, panel_width(input.dtype)) if plan.is_winograd else None,
-        plan.gradient_divisor,
-        weight_out.permute(2, 3, 1, 0),
-        bias_out,
-    )
+        out, residual = sink.out[:, rows, columns], sink.residual[:, rows, columns]
+        _convolve(phase, source, weight, view, sink._replace(out=out, residual=residual))
 
 
 def parameter_gradients(
-    gradient: Tensor,
-    mask: Tensor,
-    input: Tensor,
-    weight: Tensor,
-    plan: Plan,
-    weight_out: Tensor,
-    bias_out: Tensor,
+    problem: Problem, inputs: Tensor, source: Source, taps: Tensor, out: Tensor, bias: Tensor | None
 ) -> None:
-    """Fill `weight_out` and `bias_out`."""
-    _parameter_gradients(gradient, mask, input, _by_tap(weight), plan, weight_out, bias_out)
+    """Fill `out`, which is indexed like `taps`, and `bias` if there is one."""
+    is_planar = not has_dense_channels(source.pixels)
+    setting = Setting(is_planar, is_masked=len(source.mask) > 0, packs_weight=True)
+    algorithm = choice.cheapest(choice.GRADIENT, problem, setting)
+    if not algorithm.is_staged:
+        source = staging.bare_source(staging.unmasked(source, problem.out_size))
+    algorithm.run(problem, inputs, source, taps, out, bias)

@@ -1,22 +1,25 @@
 """How images are cut up and read.
 
-All convolution kernels work on strips: 2 or 4 output rows by a few dozen columns. A strip's
+The staged algorithms work on strips: 2 or 4 output rows by a few dozen columns. A strip's
 input is first copied into a zero-padded window in cache. Layout, padding, odd sizes and the
 backward pass of ReLU and pooling are dealt with there, and the arithmetic sees none of them.
-Images are indexed (image, row, column, channel), whatever their layout in memory.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from mlfast.kernels.convolution import Problem
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.copy import clear, copy
-from mlfast.kernels.cpu.matmul import tileable
+from mlfast.kernels.cpu.gemm.tiles import tileable
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.simd import convert, lanes, where
 from mlfast.kernels.cpu.view import View, vectors
+from mlfast.kernels.epilogue import Pool
 
+NO_POOL, MAX_POOL, AVERAGE_POOL = map(int, Pool)
+STRIP_ROWS = 4  # where the algorithm leaves the choice
 _MOST_COLUMNS = 32  # in a strip: its window should not be much larger than L1
 _SPARE_COLUMNS = tileable(1) - 1
 
@@ -56,7 +59,17 @@ class Source(NamedTuple):
 
     pixels: View
     mask: View  # see `Sink.mask`; it has no images if there is none
-    is_pooled: bool
+    pool: int
+
+
+def fits_strips(problem: Problem) -> bool:
+    """Whether a `Geometry` describes it."""
+    return problem.groups == 1 and problem.dilation == (1, 1) and problem.taps > 0
+
+
+def geometry_of(problem: Problem) -> Geometry:
+    """The part of `problem` that the kernels need."""
+    return Geometry(problem.kernel, problem.stride, problem.padding)
 
 
 def make_grid(images: int, rows: int, columns: int, tile: int) -> Grid:
@@ -120,7 +133,7 @@ def read_source(
     if len(source.mask) == 0:
         read_window(source.pixels[image], top, left, window)
         return
-    shift = source.is_pooled
+    shift, share = int(source.pool != NO_POOL), 0.25 if source.pool == AVERAGE_POOL else 1.0
     rows, columns, channels = window.shape
     staged = staging[: (rows >> shift) + shift, : (columns >> shift) + shift, :channels]
     read_window(source.pixels[image], top >> shift, left >> shift, staged)
@@ -145,4 +158,4 @@ def read_source(
             )
             for group in range(min(len(pixel), codes.shape[1])):
                 passes = convert(codes[x >> shift, group], np.int32) & bit != 0
-                target[column, group] = where(passes, pixel[group], 0)
+                target[column, group] = where(passes, pixel[group] * share, 0)

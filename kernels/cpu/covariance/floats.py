@@ -18,7 +18,7 @@ from mlfast.kernels.cpu.covariance.narrow import is_narrow, narrow_moments
 from mlfast.kernels.cpu.covariance.problems import Data, Moments
 from mlfast.kernels.cpu.covariance.small import is_small, small_moments
 from mlfast.kernels.cpu.covariance.triangle import CHUNK, Split, Triangle
-from mlfast.kernels.cpu.matmul import panel_width, panels
+from mlfast.kernels.cpu.gemm.tiles import panel_width, panels
 from mlfast.kernels.cpu.memory import round_up, sum_partials, with_huge_pages
 from mlfast.kernels.cpu.simd import broadcast
 from mlfast.kernels.cpu.threads import Scratch, launch

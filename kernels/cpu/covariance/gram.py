@@ -6,7 +6,7 @@ from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.covariance import triangle as tri
 from mlfast.kernels.cpu.covariance.triangle import CHUNK, Split, Triangle
-from mlfast.kernels.cpu.matmul import panels
+from mlfast.kernels.cpu.gemm.tiles import panels
 from mlfast.kernels.cpu.memory import sum_partials, with_huge_pages
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View

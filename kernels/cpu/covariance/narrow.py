@@ -11,7 +11,7 @@ from mlfast.kernels.cpu.copy import clear, copy, prefetch_share
 from mlfast.kernels.cpu.covariance import triangle as tri
 from mlfast.kernels.cpu.covariance.problems import Data, Moments
 from mlfast.kernels.cpu.covariance.triangle import Split
-from mlfast.kernels.cpu.matmul import DOT_ROWS, multiply_transposed, panel_width
+from mlfast.kernels.cpu.gemm.tiles import DOT_ROWS, multiply_transposed, panel_width
 from mlfast.kernels.cpu.memory import round_up
 from mlfast.kernels.cpu.simd import broadcast, lanes, sqrt, sum_lanes, where
 from mlfast.kernels.cpu.threads import Scratch, launch

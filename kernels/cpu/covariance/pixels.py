@@ -13,7 +13,7 @@ from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.covariance import triangle as tri
 from mlfast.kernels.cpu.covariance.triangle import CHUNK, Split, Triangle
-from mlfast.kernels.cpu.matmul import PANEL_REGISTERS, panel_width, panels
+from mlfast.kernels.cpu.gemm.tiles import PANEL_REGISTERS, panel_width, panels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.simd import broadcast, convert, lanes
 from mlfast.kernels.cpu.threads import Scratch, launch

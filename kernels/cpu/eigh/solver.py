@@ -10,7 +10,6 @@ from mlfast.kernels.cpu.eigh.qr import diagonalize
 from mlfast.kernels.cpu.eigh.tridiagonal import tridiagonalize
 from mlfast.kernels.cpu.functions import magnitude
 from mlfast.kernels.cpu.memory import ceil_div, with_huge_pages
-from mlfast.kernels.cpu.replay import replayed
 from mlfast.kernels.cpu.simd import (
     Vector,
     as_floats,
@@ -144,7 +143,6 @@ def _solve_group(
                 bases[first + lane, position, j] = square[i, j, lane]
 
 
-@replayed
 def _solve(matrices: Tensor, values: Tensor, bases: Tensor) -> None:
     (batch, n, _), dtype = matrices.shape, matrices.dtype
     width = _REGISTERS * lane_count(dtype)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
-from mlfast.kernels.cpu.matmul import DOT_ROWS, panel_width, tileable
+from mlfast.kernels.cpu.gemm.tiles import DOT_ROWS, panel_width, tileable
 from mlfast.kernels.cpu.memory import ceil_div, round_up, with_huge_pages
 from mlfast.kernels.cpu.view import View, strided
 

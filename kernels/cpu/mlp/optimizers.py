@@ -1,7 +1,7 @@
 """The updates of `torch.optim.SGD`, `Adam` and `AdamW`."""
 
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
-from mlfast.kernels.cpu.matmul import panels
+from mlfast.kernels.cpu.gemm.tiles import panels
 from mlfast.kernels.cpu.simd import Vector, float_format, sqrt, where
 from mlfast.kernels.cpu.view import View
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.copy import gather_rows
 from mlfast.kernels.cpu.functions import sigmoid
-from mlfast.kernels.cpu.matmul import (
+from mlfast.kernels.cpu.gemm.tiles import (
     DOT_ROWS,
     PANEL_REGISTERS,
     multiply,
@@ -34,8 +34,8 @@ from mlfast.kernels.cpu.mlp.layout import (
 )
 from mlfast.kernels.cpu.mlp.loss import column_numbers, cross_entropy
 from mlfast.kernels.cpu.simd import convert, lanes, maximum, where
-from mlfast.kernels.cpu.team import Team, claim, join, launch_team, share_of, task_of, team_size
-from mlfast.kernels.cpu.threads import Scratch
+from mlfast.kernels.cpu.team import Team, claim, join, share_of, task_of
+from mlfast.kernels.cpu.threads import Scratch, launch_team, team_size
 from mlfast.kernels.cpu.view import View, vectors
 
 _BLOCK_ROWS = 64  # with a block of units' weights, their inputs stay in L2

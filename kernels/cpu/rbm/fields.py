@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.copy import copy
-from mlfast.kernels.cpu.matmul import pack_panels
+from mlfast.kernels.cpu.gemm.packing import pack_panels
 from mlfast.kernels.cpu.memory import ceil_div, padded
 from mlfast.kernels.cpu.simd import Vector, lowest_bit, to_bits
 from mlfast.kernels.cpu.threads import Scratch

@@ -30,7 +30,6 @@ from mlfast.kernels.cpu.rbm.fields import (
     reset_fields,
     state_scratch,
 )
-from mlfast.kernels.cpu.replay import replayed
 from mlfast.kernels.cpu.simd import Vector, broadcast, from_bits, halves, to_bits, where
 from mlfast.kernels.cpu.threads import BETWEEN_SIGNALS, Scratch, launch
 from mlfast.kernels.cpu.view import View, vectors
@@ -220,7 +219,6 @@ def _run_chains(
     _store_bits(hidden.state, hidden.out[block.first :][: block.size])
 
 
-@replayed
 def _run(
     start: Tensor,
     clamp: Tensor | None,

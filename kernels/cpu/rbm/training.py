@@ -36,7 +36,8 @@ from mlfast.kernels.cpu.rbm.gibbs import (
 )
 from mlfast.kernels.cpu.rbm.update import Model, Rows, update_group
 from mlfast.kernels.cpu.simd import lanes, where
-from mlfast.kernels.cpu.team import Team, claim, join, launch_team, share_of, task_of, team_size
+from mlfast.kernels.cpu.team import Team, claim, join, share_of, task_of
+from mlfast.kernels.cpu.threads import launch_team, team_size
 from mlfast.kernels.cpu.view import View, vectors
 
 _NEVER_ON = -60  # such a field's mean would put denormals, which are slow, into the weights

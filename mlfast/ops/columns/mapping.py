@@ -8,9 +8,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from mlfast.ops.backends import runs_kernel
+from mlfast.ops.dispatch.backends import choose_kernel
+from mlfast.ops.dispatch.registry import needs_gradient
 from mlfast.ops.precision import working_dtype
-from mlfast.ops.registry import needs_gradient
 
 _KERNEL_WINS_FROM = 1 << 14  # values
 _BLOCK_VALUES = 1 << 24  # that the reference holds in float64 at a time
@@ -33,7 +33,7 @@ def _map(x: Tensor, numbers: tuple[ArrayLike, ...], is_affine: bool) -> Tensor:
     table, dtype = torch.from_numpy(rows).to(x.device), working_dtype(x)
     obstacle = "the data needs a gradient" if needs_gradient(x) else None
     wins, dtypes = x.numel() >= _KERNEL_WINS_FROM, (torch.float32, torch.float64, torch.uint8)
-    if runs_kernel("map_columns", x, wins=wins, obstacle=obstacle, dtypes=dtypes):
+    if choose_kernel("map_columns", x, wins=wins, obstacle=obstacle, dtypes=dtypes):
         from mlfast.kernels.cpu.columns.mapping import map_columns
 
         out, has_inf = map_columns(x, table, is_affine, dtype)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlfast.ops.backends import runs_kernel
+from mlfast.ops.dispatch.backends import choose_kernel
 
 _KERNEL_WINS_FROM = 1 << 13  # rows
 _BLOCK_VALUES = 1 << 22  # sorted at a time
@@ -71,7 +71,7 @@ def quantiles(x: Tensor, fractions: Sequence[float], counts: Tensor) -> Tensor:
     x = x.detach()
     positions = (counts[:, None] - 1).clamp(min=0) * counts.new_tensor(fractions)
     ranks = torch.stack((positions.floor(), positions.ceil()), 2).long()
-    if runs_kernel("quantiles", x, wins=len(x) >= _KERNEL_WINS_FROM):
+    if choose_kernel("quantiles", x, wins=len(x) >= _KERNEL_WINS_FROM):
         values = _select_by_sampling(x, ranks, counts)
     else:
         values = _select_by_sorting(x, ranks)

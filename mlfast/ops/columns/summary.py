@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mlfast.ops.backends import runs_kernel
+from mlfast.ops.dispatch.backends import choose_kernel
 
 _KERNEL_WINS_FROM = 1 << 14  # values
 _LONGEST_ROW = 512  # whose running extremes stay in L1
@@ -63,7 +63,7 @@ def _reference(block: Tensor) -> Summary:
 def summarise(x: Tensor) -> Summary:
     """Summarise the columns of a float matrix that has rows. The result is on its device."""
     x = x.detach()
-    if not runs_kernel("summarise", x, wins=x.numel() >= _KERNEL_WINS_FROM):
+    if not choose_kernel("summarise", x, wins=x.numel() >= _KERNEL_WINS_FROM):
         blocks = x.split(max(_BLOCK_VALUES // x.shape[1], 1))
         return functools.reduce(Summary.merged, map(_reference, blocks))
     from mlfast.kernels.cpu.columns.summary import summarise_segments
@@ -76,7 +76,7 @@ def extremes(x: Tensor) -> tuple[Tensor, Tensor]:
     x = x.detach()
     is_dense = x.is_contiguous() or x.T.is_contiguous()
     fits = is_dense and len(x) >= _FEWEST_ROWS and x.shape[1] <= _LONGEST_ROW
-    if not (fits and runs_kernel("extremes", x, wins=x.numel() >= _KERNEL_WINS_FROM)):
+    if not (fits and choose_kernel("extremes", x, wins=x.numel() >= _KERNEL_WINS_FROM)):
         return summarise(x)[-2:]
     from mlfast.kernels.cpu.columns import extremes as kernel
 

@@ -1,119 +1,78 @@
-"""Predicts whether the CPU kernels or torch will be faster on a shape.
+"""Predicts whether the CPU kernels or torch will be faster on a call, on this many threads."""
 
-Costs are nanoseconds on two cores. They were fitted to 1,500 random layers, half with AVX-512 and
-half with AVX2, with a wrong choice of the kernels counting four times as much as a missed gain.
-"""
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from typing import NamedTuple
+import torch
 
-from torch import Tensor
-
-from mlfast.kernels.sizes import ceil_div, round_up
+from mlfast.kernels.convolution import Problem, phases
+from mlfast.kernels.epilogue import Pool
+from mlfast.kernels.sizes import ceil_div
 from mlfast.ops.conv.arguments import Options
-from mlfast.ops.registry import needs_gradient
+from mlfast.ops.dispatch.internals import constant_when_compiled
 
-# By the kernel's side: with fewer input channels, Winograd's transforms cost more than they save.
-_WINOGRAD_FROM = {3: 8, 5: 24}
-_WINOGRAD_SPAN = 6
-_FEWEST_IN_FLOAT64 = 1 << 21  # multiply-adds
-_ALWAYS_FRESH = 8 << 20  # values: the C library maps such a block anew for each call
-_MARGIN = 1.2  # in doubt, torch
+if TYPE_CHECKING:
+    from mlfast.kernels.cpu.conv.choice import Setting
 
+TORCH_FORWARD, TORCH_INPUT, TORCH_WEIGHT = "torch", "torch input gradient", "torch weight gradient"
 
-class _Layer(NamedTuple):
-    """What the costs depend on."""
-
-    channels: int
-    filters: int
-    kernel: tuple[int, int]
-    images: int
-    pixels: int  # of all outputs, before pooling
-    values: int  # read and written
-    passes: int  # forward, then the weight's gradient, then the input's
-    is_planar: bool
-    packs_weight: bool
-    lanes: int
+_FEWEST_PRODUCTS = 1 << 19  # with fewer, no gain could repay compiling a kernel
+_FLOAT64_SLOWDOWN = 3  # torch has no fast float64 convolution
+_MARGIN = 1.1  # in doubt, torch
 
 
-def suits_winograd(weight: Tensor, options: Options) -> bool:
-    """Whether Winograd's method is the better of our two."""
-    _, channels, rows, columns = weight.shape
-    return options.stride == (1, 1) and any(
-        rows == columns == side and channels >= fewest for side, fewest in _WINOGRAD_FROM.items()
-    )
+class Passes(NamedTuple):
+    """The gradients that a call needs."""
+
+    for_input: bool
+    for_weight: bool
 
 
-def _winograd(layer: _Layer, options: Options) -> float:
-    channels, filters = layer.channels, round_up(layer.filters, 2 * layer.lanes)
-    side, (rows, columns) = _WINOGRAD_SPAN - layer.kernel[0] + 1, options.size
-    products = 0.06 * _WINOGRAD_SPAN**2 * channels * filters / layer.lanes
-    transforms = 140 + 7.3 * (round_up(channels, layer.lanes) + filters) / layer.lanes
-    tiles = layer.images * ceil_div(rows, side) * ceil_div(columns, side)
-    weight = 9 * channels * filters if layer.packs_weight else 0
-    return layer.passes * (tiles * (products + transforms) + weight)
+def torch_work(problem: Problem, setting: "Setting") -> dict[str, float]:
+    """What the time of any of torch's three passes depends on."""
+    from mlfast.kernels.cpu.conv.choice import traffic
+    from mlfast.kernels.cpu.target import lane_count
+
+    lanes, steps = lane_count(problem.dtype), problem.pixels * problem.groups * problem.taps
+    is_depthwise = problem.groups > 1 and problem.channels == problem.filters == 1
+    products = steps * problem.channels * ceil_div(problem.filters, lanes) * (not is_depthwise)
+    return traffic(problem, setting) | {
+        "products": products,
+        "grouped products": products * (problem.groups > 1),
+        "idle lanes": steps * problem.filters * (-problem.channels % lanes) * (not is_depthwise),
+        "depthwise products": steps * is_depthwise,
+    }
 
 
-def _direct(layer: _Layer, options: Options) -> float:
-    (height, width), lanes, columns = layer.kernel, layer.lanes, options.size[1]
-    run, filters = width * layer.channels, round_up(layer.filters, 2 * lanes)
-    per_pixel = (
-        layer.passes * 0.06 * height * run * filters / lanes * round_up(columns, 4) / columns
-    )
-    if layer.passes == 3 and options.stride == (1, 1):  # the input gradient fills panels poorly
-        per_pixel += 0.045 * height * ceil_div(layer.filters, lanes) * round_up(run, 2 * lanes)
-    elif layer.passes == 3:  # it is torch's, after the mask has been unpacked
-        per_pixel += 6.8 * layer.filters
-    return layer.pixels * per_pixel
-
-
-def _ours(layer: _Layer, options: Options, is_winograd: bool) -> float:
-    call = 62e3 if layer.passes == 1 else 154e3
-    copies = layer.passes * layer.values * (0.33 if layer.is_planar else 0.25)
-    return call + copies + (_winograd if is_winograd else _direct)(layer, options)
-
-
-def _torchs(layer: _Layer, options: Options) -> float:
-    taps, outputs = layer.kernel[0] * layer.kernel[1], layer.pixels * layer.filters
-    call = 24e3 if layer.passes == 1 else 110e3
-    per_pass = 0.069 * layer.pixels * ceil_div(layer.filters, layer.lanes) * taps * layer.channels
-    per_pass += layer.values * (0.3 if layer.is_planar else 0.088)
-    per_pass += 0.24 * taps * layer.channels * layer.filters if layer.packs_weight else 0
-    per_output = 0.5 * layer.passes if outputs >= _ALWAYS_FRESH else 0  # ours get huge pages
-    if options.pool is not None and options.pool_size == (2, 2):
-        per_output += 0.64 * layer.passes + (1.5 if layer.is_planar else 0)
-    if layer.passes == 3:
-        per_output += 0.092 * taps * (-layer.channels % layer.lanes) / layer.lanes
-    return call + layer.passes * per_pass + outputs * per_output
-
-
-def kernel_wins(
-    input: Tensor,
-    weight: Tensor,
+@constant_when_compiled
+def kernels_win(
     options: Options,
-    *,
-    is_training: bool = False,
-    is_prepared: bool = False,
+    dtype: torch.dtype,
+    input: Sequence[int],
+    weight: Sequence[int],
+    is_planar: bool,
+    passes: Passes,
 ) -> bool:
-    """Whether our kernels beat torch. `is_prepared` says that neither has to pack the weight."""
-    (filters, channels, height, width), (rows, columns) = weight.shape, options.size
-    images, is_winograd = input.shape[0] if input.ndim == 4 else 1, suits_winograd(weight, options)
-    pixels = images * rows * columns
-    if input.element_size() == 8:  # torch has no fast float64 convolution
-        return height * width > 1 and rows > 1 and pixels * weight.numel() > _FEWEST_IN_FLOAT64
-    if not is_winograd and (channels >= max(_WINOGRAD_FROM.values()) or rows == 1):
+    """For tensors of these shapes, which have four axes."""
+    problem = options.geometry.problem(dtype, input, weight)
+    if problem.pixels * problem.weights < _FEWEST_PRODUCTS:
         return False
-    from mlfast.kernels.cpu.target import VECTOR_BITS
+    from mlfast.kernels.cpu.conv import choice
 
-    layer = _Layer(
-        channels,
-        filters,
-        (height, width),
-        images,
-        pixels,
-        values=input.numel() + pixels * filters,
-        passes=3 if needs_gradient(input) else 2 if is_training else 1,
-        is_planar=input.stride(-3) != 1 and weight.stride(1) != 1 and not is_prepared,
-        packs_weight=not is_prepared,
-        lanes=VECTOR_BITS // 32,
-    )
-    return _MARGIN * _ours(layer, options, is_winograd) < _torchs(layer, options)
+    threads, is_masked = torch.get_num_threads(), options.relu and any(passes)
+    setting = choice.Setting(is_planar, is_masked or options.pool != Pool.NONE, packs_weight=True)
+    # A transposed layer's forward pass is its problem's input gradient, and the other way round.
+    needs = [True, passes.for_input][:: -1 if options.geometry.is_transposed else 1]
+    candidates = [
+        (needs[0], TORCH_FORWARD, choice.FORWARD, [problem]),
+        (needs[1], TORCH_INPUT, choice.FORWARD, [phase.problem for phase in phases(problem)]),
+        (passes.for_weight, TORCH_WEIGHT, choice.GRADIENT, [problem]),
+    ]
+    ours = theirs = 0.0
+    for is_needed, name, algorithms, parts in candidates:
+        if is_needed:
+            theirs += choice.nanoseconds(name, torch_work(problem, setting), threads)
+            for part in parts:
+                best = choice.cheapest(algorithms, part, setting)  # type: ignore[type-var]
+                ours += choice.cost(best, part, setting, threads)  # type: ignore[type-var]
+    return _MARGIN * ours < theirs * (_FLOAT64_SLOWDOWN if dtype == torch.float64 else 1)

@@ -3,15 +3,15 @@
 import math
 import time
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
+from mlfast.kernels.epilogue import Pool
 from mlfast.ops.checks import is_readable
-from mlfast.ops.conv.arguments import Options
+from mlfast.ops.conv.arguments import Options, image_shape
+from mlfast.ops.dispatch.internals import keep_gpu_busy, without_dispatch_modes
 from mlfast.ops.precision import allows_tf32, autocast_dtype
 
 Tensors: TypeAlias = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
@@ -40,10 +40,14 @@ _timed: dict[Hashable, tuple[Times, Times]] = {}  # ours, then theirs
 
 def rule_prefers_triton(input: Tensor, weight: Tensor, options: Options) -> bool:
     """Whether the layer is large, narrow and pooled, so that memory traffic sets its time."""
-    if options.pool is None or options.pool_size != (2, 2) or options.stride != (1, 1):
+    if (
+        options.pool == Pool.NONE
+        or options.pool_size != (2, 2)
+        or options.geometry.stride != (1, 1)
+    ):
         return False
     filters, channels = weight.shape[:2]
-    if math.prod((*input.shape[:-3], filters, *options.size)) < _FEWEST_SUMS:
+    if math.prod((image_shape(input, options.axes)[0], filters, *options.size)) < _FEWEST_SUMS:
         return False
     has_tensor_cores = autocast_dtype(input) != torch.float32 or allows_tf32()
     return (filters <= _THIN or filters in _VECTORISED) and (
@@ -58,7 +62,7 @@ def measure(work: Callable[[], object], device: torch.device) -> Times:
     with torch.cuda.device(device):
         for _ in range(_TRIALS):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            torch.cuda._sleep(_HEAD_START)
+            keep_gpu_busy(_HEAD_START)
             start.record()
             began = time.perf_counter()
             work()
@@ -85,8 +89,8 @@ def _time(convolve: Convolution, tensors: Tensors, options: Options) -> Times:
 
     # Checkpointing counts what a forward pass saves and runs, so it must not see the trials.
     own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-    with own_hooks, _disable_current_modes():
-        leaves: Tensors = tree_map_only(Tensor, _leaf, tensors)
+    with own_hooks, without_dispatch_modes():
+        leaves: Any = [None if tensor is None else _leaf(tensor) for tensor in tensors]
         try:
             return measure(trial, tensors[0].device)
         except torch.OutOfMemoryError:

@@ -1,12 +1,35 @@
 """The public convolutions."""
 
+from typing import Any
+
 from torch import Tensor
 
-from mlfast.ops.checks import check_shape, check_tensors
-from mlfast.ops.conv.arguments import IntOrPair, check_convolution, one_integer, with_activation
-from mlfast.ops.conv.paths import convolve, reference
-from mlfast.ops.conv.shortcut import recall, signature
-from mlfast.ops.registry import public_op
+from mlfast.ops.conv.arguments import IntOrPair, check_convolution, with_relu
+from mlfast.ops.conv.paths import plan_convolution
+from mlfast.ops.dispatch.plans import Plan, planned
+from mlfast.ops.dispatch.registry import public_op
+
+
+@planned
+def _plain(input: Tensor, weight: Tensor, bias: Any, _: None, axes: int, *options: Any) -> Plan:
+    checked = check_convolution(axes, input, weight, bias, *options)
+    return plan_convolution((input, weight, bias, None), checked)
+
+
+@planned
+def _fused(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    axes: int,
+    pool: str | None,
+    pool_size: IntOrPair,
+    *options: Any,
+) -> Plan:
+    checked = check_convolution(axes, input, weight, bias, *options)
+    checked = with_relu(checked, input, weight, residual, pool, pool_size)
+    return plan_convolution((input, weight, bias, residual), checked)
 
 
 def _schema(axes: int, is_fused: bool) -> str:
@@ -29,11 +52,7 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """`torch.nn.functional.conv2d`, on our kernels where they are faster."""
-    key = signature(input, weight, bias, stride, padding, dilation, groups)
-    if options := recall(key):
-        return reference(input, weight, bias, None, options)
-    options = check_convolution(input, weight, bias, stride, padding, dilation, groups)
-    return convolve("conv2d", input, weight, bias, None, options, key)
+    return _plain(input, weight, bias, None, 2, stride, padding, dilation, groups)
 
 
 @public_op(_schema(2, is_fused=True))
@@ -74,18 +93,22 @@ def conv2d_relu(
     >>> conv2d_relu(images, weight, padding=1, pool="max").shape
     torch.Size([8, 32, 14, 14])
     """
-    arguments = input, weight, bias, stride, padding, dilation, groups
-    key = signature(*arguments, pool, pool_size) if residual is None else None
-    if options := recall(key):
-        return reference(input, weight, bias, None, options)
-    options = check_convolution(*arguments)
-    options = with_activation(options, input, weight, residual, pool, pool_size)
-    return convolve("conv2d_relu", input, weight, bias, residual, options, key)
+    options = stride, padding, dilation, groups
+    return _fused(input, weight, bias, residual, 2, pool, pool_size, *options)
 
 
-def _as_image(signal: Tensor) -> Tensor:
-    """As in torch, a signal is an image of one row, and comes out contiguous."""
-    return signal.contiguous().unsqueeze(-2)
+@public_op(_schema(1, is_fused=False))
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: IntOrPair = 1,
+    padding: IntOrPair | str = 0,
+    dilation: IntOrPair = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv1d`, on our kernels where they are faster."""
+    return _plain(input, weight, bias, None, 1, stride, padding, dilation, groups)
 
 
 @public_op(_schema(1, is_fused=True))
@@ -110,28 +133,23 @@ def conv1d_relu(
     >>> conv1d_relu(torch.randn(8, 16, 100), torch.randn(32, 16, 5), pool="max").shape
     torch.Size([8, 32, 48])
     """
-    arguments = stride, padding, dilation, groups, pool, pool_size
-    key = signature(input, weight, bias, *arguments, "1d") if residual is None else None
-    if options := recall(key):
-        return reference(_as_image(input), _as_image(weight), bias, None, options).squeeze(-2)
-    check_tensors(input=input, weight=weight, residual=residual, optional=("residual",))
-    if input.ndim not in (2, 3):
-        raise ValueError(f"input must be ([batch,] channels, length), got {tuple(input.shape)}")
-    if weight.ndim != 3:
-        raise ValueError(f"weight must be (out, in / groups, length), got {tuple(weight.shape)}")
-    input, weight = _as_image(input), _as_image(weight)
-    options = check_convolution(
-        input,
-        weight,
-        bias,
-        (1, one_integer("stride", stride)),
-        padding if isinstance(padding, str) else (0, one_integer("padding", padding)),
-        (1, one_integer("dilation", dilation)),
-        groups,
-    )
-    if residual is not None:
-        check_shape("residual", residual, (*input.shape[:-3], weight.shape[0], options.size[1]))
-        residual = residual.unsqueeze(-2)
-    window = (1, one_integer("pool_size", pool_size))
-    options = with_activation(options, input, weight, residual, pool, window)
-    return convolve("conv1d_relu", input, weight, bias, residual, options, key).squeeze(-2)
+    options = stride, padding, dilation, groups
+    return _fused(input, weight, bias, residual, 1, pool, pool_size, *options)
+
+
+@public_op(
+    "(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0, "
+    "int[2] output_padding=0, int groups=1, int[2] dilation=1) -> Tensor"
+)
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: IntOrPair = 1,
+    padding: IntOrPair = 0,
+    output_padding: IntOrPair = 0,
+    groups: int = 1,
+    dilation: IntOrPair = 1,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose2d`, on our kernels where they are faster."""
+    return _plain(input, weight, bias, None, 2, stride, padding, dilation, groups, output_padding)

@@ -1,141 +1,97 @@
-"""A checked convolution's reference, and the choice between that and the kernels."""
+"""Plans a checked convolution: for our kernels on either device, or for torch."""
 
-from collections.abc import Hashable
+from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from mlfast.ops.backends import is_exporting, is_transformed, on_gpu, runs_kernel
-from mlfast.ops.conv.arguments import Options
-from mlfast.ops.conv.cost import kernel_wins, suits_winograd
-from mlfast.ops.conv.cudnn import Tensors, triton_wins
+from mlfast.kernels.epilogue import Pool
+from mlfast.ops.conv import cost, cudnn, gpu
+from mlfast.ops.conv.arguments import Options, image_shape
+from mlfast.ops.conv.cudnn import Tensors
 from mlfast.ops.conv.fused import fused_convolution
-from mlfast.ops.conv.shortcut import remember
+from mlfast.ops.conv.reference import pooled, reference, with_extra_padding
+from mlfast.ops.dispatch.backends import choose_kernel, has_open_sizes, on_gpu
+from mlfast.ops.dispatch.internals import is_transformed
+from mlfast.ops.dispatch.plans import Plan
+from mlfast.ops.dispatch.registry import needs_gradient
 from mlfast.ops.precision import autocast_dtype, autocast_obstacle, is_autocast
-from mlfast.ops.registry import needs_gradient
 
-_MOST_PIXELS = 1 << 30  # the Triton kernels number them in 32 bits; offsets have 64
-
-
-def _geometry_obstacle(options: Options) -> str | None:
-    is_plain = options.groups == 1 and options.dilation == (1, 1)
-    return None if is_plain else "it has groups or dilation"
+_FUSED_WINDOW = 2, 2
 
 
-def obstacle(input: Tensor, options: Options) -> str | None:
-    """Why the CPU kernels cannot serve this call, if they cannot."""
-    return _geometry_obstacle(options) or autocast_obstacle(input)
-
-
-def pool(activation: Tensor, options: Options) -> Tensor:
-    """Apply the options' pooling, in plain torch."""
-    if options.pool is None:
-        return activation
-    is_signal = options.pool_size[0] == 1 and options.size[0] == 1 and activation.is_contiguous()
-    if options.pool == "max" and is_signal:  # for which torch has a much faster kernel
-        return F.max_pool1d(activation.squeeze(-2), options.pool_size[1]).unsqueeze(-2)
-    return (F.max_pool2d if options.pool == "max" else F.avg_pool2d)(activation, options.pool_size)
-
-
-def fused_activation(options: Options) -> str:
-    """As much of what follows the convolution as the kernels can do."""
-    if options.pool is not None and options.pool_size == (2, 2):
-        return options.pool
-    return "relu" if options.relu else "none"
-
-
-def activate(sums: Tensor, residual: Tensor | None, options: Options) -> Tensor:
-    """Apply all that follows the convolution, in plain torch. May overwrite `sums`."""
-    if residual is not None:
-        fits = isinstance(residual, Tensor) and (residual.shape, residual.dtype) == (
-            sums.shape,
-            sums.dtype,
-        )
-        sums = sums.add_(residual) if fits and not is_transformed() else sums + residual
-    return pool(sums.relu_(), options) if options.relu else sums
-
-
-def reference(
-    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, options: Options
-) -> Tensor:
-    """The specification."""
-    sums = F.conv2d(
-        input, weight, bias, options.stride, options.padding, options.dilation, options.groups
-    )
-    return activate(sums, residual, options)
+def _as_images(tensor: Tensor, axes: int, rank: int) -> Tensor:
+    """Add the axes that a signal or a single input lacks."""
+    if axes == 1:  # as in torch, whose signals come out contiguous
+        tensor = tensor.contiguous().unsqueeze(-2)
+    return tensor if rank == axes + 2 else tensor[None]
 
 
 def _with_kernels(
-    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, options: Options
-) -> Tensor:
-    is_batched, activation = input.ndim == 4, fused_activation(options)
-    out, _ = fused_convolution(
-        input if is_batched else input[None],
-        weight,
-        bias,
-        residual if is_batched or residual is None else residual[None],
-        options.stride,
-        options.padding,
-        activation,
-        suits_winograd(weight, options),
-        options.relu and needs_gradient(input, weight, bias, residual),
-    )
-    out = pool(out, options) if activation == "relu" else out
-    return out if is_batched else out[0]
-
-
-def _with_triton(
-    input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, options: Options
-) -> Tensor:
-    if is_autocast(input):
-        dtype = autocast_dtype(input)
-        input, weight = input.to(dtype), weight.to(dtype)
-        bias = None if bias is None else bias.to(dtype)
-    return _with_kernels(input, weight, bias, residual, options)
-
-
-def _triton_obstacle(input: Tensor, residual: Tensor | None, options: Options) -> str | None:
-    if residual is not None and residual.dtype != autocast_dtype(input):
-        return "the residual's dtype is not the convolution's"
-    images = input.shape[0] if input.ndim == 4 else 1
-    for rows, columns in (input.shape[-2:], options.size):
-        if images * rows * columns > _MOST_PIXELS:
-            return "it has too many pixels"
-    return _geometry_obstacle(options)
-
-
-def _convolve_on_gpu(op: str, tensors: Tensors, options: Options) -> Tensor:
-    uses_triton = runs_kernel(
-        op,
-        *tensors,
-        wins=lambda: triton_wins(_with_triton, reference, tensors, options),
-        obstacle=_triton_obstacle(tensors[0], tensors[3], options),
-        gpu="triton",
-        gpu_dtypes=(torch.float32, torch.float16, torch.bfloat16),
-    )
-    return (_with_triton if uses_triton else reference)(*tensors, options)
-
-
-def convolve(
-    op: str,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
     options: Options,
-    key: Hashable = None,
+    backend: str = "triton",
 ) -> Tensor:
-    """Run a convolution whose arguments have been checked. `key` is its `signature`."""
-    if options.extra_padding != (0, 0):
-        input = F.pad(input, (0, options.extra_padding[1], 0, options.extra_padding[0]))
-    tensors = input, weight, bias, residual
-    if on_gpu(input) and not is_exporting():  # a choice by size would fix the exported sizes
-        return _convolve_on_gpu(op, tensors, options)
-    wins = not is_exporting() and kernel_wins(
-        input, weight, options, is_training=needs_gradient(*tensors)
+    if backend == "triton" and is_autocast(input):
+        dtype = autocast_dtype(input)
+        input, weight = input.to(dtype), weight.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
+    axes, rank, geometry = options.axes, input.ndim, options.geometry
+    pool = options.pool if options.pool_size == _FUSED_WINDOW else Pool.NONE
+    out, _ = fused_convolution(
+        _as_images(with_extra_padding(input, options), axes, rank),
+        _as_images(weight, axes, axes + 2),
+        None if bias is None else bias.contiguous(),
+        None if residual is None else _as_images(residual, axes, rank),
+        *geometry[:4],
+        geometry.extra if geometry.is_transposed else (0, 0),
+        geometry.groups,
+        options.relu,
+        int(pool),
+        options.relu and needs_gradient(input, weight, bias, residual),
+        backend,
     )
-    if not wins and options.extra_padding == (0, 0):
-        remember(key, options)
-    uses_kernels = runs_kernel(op, *tensors, wins=wins, obstacle=obstacle(input, options))
-    return (_with_kernels if uses_kernels else reference)(*tensors, options)
+    out = out if axes == 2 else out.squeeze(2)
+    out = out if rank == axes + 2 else out[0]
+    return pooled(out, options) if pool == Pool.NONE else out
+
+
+def _cpu_kernels_win(tensors: Tensors, options: Options) -> bool:
+    input, weight, *_ = tensors
+    if has_open_sizes(input) or has_open_sizes(weight):  # a choice by size would narrow them
+        return True
+    shapes = image_shape(input, options.axes), image_shape(weight, options.axes)
+    is_planar = options.axes == 1 or (input.stride(-3) != 1 and weight.stride(1) != 1)
+    passes = cost.Passes(needs_gradient(input), needs_gradient(*tensors[1:3]))
+    return cost.kernels_win(options, input.dtype, *shapes, bool(is_planar), passes)
+
+
+def _choose_backend(tensors: Tensors, options: Options) -> str | None:
+    op = f"conv{options.axes}d"
+    if is_transformed():  # nor may an export's sizes be looked at
+        return choose_kernel(op, *tensors, gpu="triton")
+    if not on_gpu(tensors[0]):
+        wins, obstacle = lambda: _cpu_kernels_win(tensors, options), autocast_obstacle(tensors[0])
+        return choose_kernel(op, *tensors, wins=wins, obstacle=obstacle)
+    return choose_kernel(
+        op,
+        *tensors,
+        wins=lambda: cudnn.triton_wins(_with_kernels, reference, tensors, options),
+        obstacle=gpu.obstacle(tensors[0], tensors[3], options),
+        gpu="triton",
+        gpu_dtypes=gpu.DTYPES,
+    )
+
+
+def plan_convolution(tensors: Tensors, options: Options) -> Plan:
+    """The plan takes the input, the weight, the bias and the residual first."""
+    backend = _choose_backend(tensors, options)
+
+    def run(input: Tensor, weight: Tensor, bias: Any, residual: Any, *_: Any) -> Tensor:
+        if backend is None:
+            return reference(input, weight, bias, residual, options)
+        return _with_kernels(input, weight, bias, residual, options, backend)
+
+    return run

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from mlfast.kernels.philox import WORD
-from mlfast.ops.backends import runs_kernel
+from mlfast.ops.dispatch.backends import choose_kernel
+from mlfast.ops.dispatch.registry import KernelOp, unplanned
 from mlfast.ops.product import linear, product
 from mlfast.ops.rbm.gibbs import gibbs
 from mlfast.ops.rbm.units import Units
-from mlfast.ops.registry import kernel_op
 
 _CENTRE_RATE = 0.01  # how fast the centres follow the data's means
 _BETWEEN_SIGNALS = 1 << 33  # rows times weights times passes over them: a fraction of a second
@@ -27,12 +27,12 @@ def _rbm_steps_cpu(*arguments: Any) -> None:
     train(*tensors, settings=Settings(steps, kind, n_states))  # type: ignore[misc]
 
 
-_rbm_steps = kernel_op(
+_rbm_steps = KernelOp(
     "_rbm_steps",
     "(Tensor data, Tensor rows, Tensor weights, Tensor sizes, Tensor seeds, Tensor(a!)? chains, "
     "Tensor(b!)[] parameters, Tensor(c!)[] velocities, Tensor rule, int steps, str units, "
     "int n_states) -> ()",
-    cpu=_rbm_steps_cpu,
+    cpu=unplanned(_rbm_steps_cpu),
     fake=lambda *_: None,
 )
 
@@ -107,7 +107,7 @@ class Ascent:
         obstacle = (
             "centred or shared gradients have no kernel" if self.centered or combine else None
         )
-        if not runs_kernel("RBM update", data, *self.parameters, obstacle=obstacle):
+        if not choose_kernel("RBM update", data, *self.parameters, obstacle=obstacle):
             for index, its_weights in zip(rows.split(sizes), weights.split(sizes), strict=True):
                 self._step(data[index], its_weights, chains, steps, lr, combine or (lambda _: None))
             return
@@ -117,7 +117,16 @@ class Ascent:
         rule = data.new_tensor([lr, self.momentum, self.weight_decay])
         state = chains, self.parameters, self.velocities
         _rbm_steps(
-            data, rows, weights, rows.new_tensor(sizes), seeds, *state, rule, steps, *self.units
+            data,
+            rows,
+            weights,
+            rows.new_tensor(sizes),
+            seeds,
+            *state,
+            rule,
+            steps,
+            *self.units,
+            "numba",
         )
 
     def _step(

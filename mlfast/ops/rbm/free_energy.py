@@ -5,13 +5,14 @@ from typing import Any
 from torch import Tensor
 
 from mlfast.kernels.sizes import round_up
-from mlfast.ops.backends import is_exporting, runs_kernel
 from mlfast.ops.checks import is_readable
+from mlfast.ops.dispatch.backends import choose_kernel
+from mlfast.ops.dispatch.internals import is_exporting
+from mlfast.ops.dispatch.registry import KernelOp, needs_gradient, public_op, unplanned
 from mlfast.ops.precision import as_dtype, full_precision
 from mlfast.ops.product import linear, product
 from mlfast.ops.rbm.arguments import check_arguments
 from mlfast.ops.rbm.units import Units, check_kind, softplus
-from mlfast.ops.registry import kernel_op, needs_gradient, public_op
 
 _USUAL_DENSITY, _BREAK_EVEN_DENSITY = 0.2, 0.45
 
@@ -45,7 +46,7 @@ def _backward(
         d_fields = from_sums if d_fields is None else d_fields + from_sums
     if d_fields is None:
         return None, None, None, None
-    for_visible, for_weight, for_bias, _ = ctx.needs_input_grad
+    for_visible, for_weight, for_bias = ctx.needs_input_grad[:3]
     with full_precision(weight):
         return (
             product(d_fields, weight.T) if for_visible else None,
@@ -55,10 +56,10 @@ def _backward(
         )
 
 
-_sum_softplus = kernel_op(
+_sum_softplus = KernelOp(
     "_sum_softplus",
     "(Tensor visible, Tensor weight, Tensor hidden_bias, bool keep_fields) -> (Tensor, Tensor)",
-    cpu=_sum_softplus_cpu,
+    cpu=unplanned(_sum_softplus_cpu),
     fake=_sum_softplus_fake,
     setup_context=_setup_context,
     backward=_backward,
@@ -111,8 +112,8 @@ def free_energy(
     """
     rows, w, b, c = check_arguments(visible, weight, visible_bias, hidden_bias)
     with full_precision(w):
-        if runs_kernel("free_energy", rows, w, b, c, wins=_kernel_wins(rows, w)):
-            hidden_part, _ = _sum_softplus(rows, w, c, needs_gradient(rows, w, c))
+        if backend := choose_kernel("free_energy", rows, w, b, c, wins=_kernel_wins(rows, w)):
+            hidden_part, _ = _sum_softplus(rows, w, c, needs_gradient(rows, w, c), backend)
         else:
             hidden_part = softplus(linear(rows, w.T, c)).sum(1)
         energy = Units(check_kind(units)).bias_energy(rows, b) - hidden_part

@@ -8,12 +8,12 @@ from torch import Tensor
 from mlfast.kernels.gibbs_noise import COUNTERS_PER_DRAW, DRAW, NOISE_BITS
 from mlfast.kernels.philox import WORD, philox
 from mlfast.kernels.sizes import ceil_div
-from mlfast.ops.backends import on_gpu, runs_kernel
 from mlfast.ops.checks import check_count, check_fits, check_real, check_tensors, check_values
+from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
+from mlfast.ops.dispatch.registry import KernelOp, public_op, unplanned
 from mlfast.ops.precision import as_dtype, full_precision
 from mlfast.ops.rbm.arguments import check_arguments
 from mlfast.ops.rbm.units import BERNOULLI, Units, check_units
-from mlfast.ops.registry import kernel_op, public_op
 
 _MOST_STATES_ON_GPU = 1024  # there, each Potts unit compares all the keys of its group
 
@@ -83,12 +83,12 @@ def _gibbs_fake(visible: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, Te
     return visible.new_empty(visible.shape), visible.new_empty(visible.shape[0], weight.shape[1])
 
 
-_gibbs = kernel_op(
+_gibbs = KernelOp(
     "_gibbs",
     "(Tensor visible, Tensor weight, Tensor visible_bias, Tensor hidden_bias, Tensor? clamp, "
     "Tensor? beta, Tensor seed, SymInt steps, str units, SymInt n_states) -> (Tensor, Tensor)",
-    cpu=_gibbs_cpu,
-    gpu=_gibbs_gpu,
+    cpu=unplanned(_gibbs_cpu),
+    gpu=unplanned(_gibbs_gpu),
     fake=_gibbs_fake,
 )
 
@@ -195,11 +195,11 @@ def gibbs(
     check_values(is_defined, "weight must be finite, and the biases must not be NaN")
 
     wins = not on_gpu(w) or kind.n_states <= _MOST_STATES_ON_GPU
-    uses_kernel = runs_kernel(
+    backend = choose_kernel(
         "gibbs", rows, w, b, c, wins=wins, gpu="triton", gpu_dtypes=(torch.float32,)
     )
-    sampler = _gibbs if uses_kernel else _reference
-    v, h = sampler(rows, w, b, c, mask, betas, draw_seed(w, generator), steps, *kind)
+    arguments = rows, w, b, c, mask, betas, draw_seed(w, generator), steps, *kind
+    v, h = _gibbs(*arguments, backend) if backend else _reference(*arguments)
     if visible.ndim != 2:
         v, h = v.view(visible.shape), h.view(*visible.shape[:-1], w.shape[1])
     return as_dtype(v, weight.dtype), as_dtype(h, weight.dtype)

@@ -10,7 +10,7 @@ from unittest import mock
 from filelock import FileLock
 
 from mlfast.kernels.gpu import extension
-from mlfast.ops.availability import SIMULATED
+from mlfast.ops.dispatch.availability import SIMULATED
 from tests.backends import ROOT
 
 _SOURCES, _SHIM = ROOT / "csrc", ROOT / "tests/gpu/cuda/shim"

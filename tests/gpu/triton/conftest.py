@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from mlfast.ops.availability import SIMULATED
+from mlfast.ops.dispatch.availability import SIMULATED
 
 pytest.importorskip("triton")
 

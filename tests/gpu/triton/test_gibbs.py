@@ -11,7 +11,7 @@ from mlfast import ops
 from mlfast.kernels.gpu.rbm import gibbs as kernel
 from mlfast.kernels.gpu.rbm import tickets
 from mlfast.kernels.gpu.rbm.matrices import split_matrix
-from mlfast.ops.availability import SIMULATED
+from mlfast.ops.dispatch.availability import SIMULATED
 from tests.accuracy import assert_identical, assert_near
 from tests.backends import on_backend
 from tests.gpu.triton.tensors import spread_out

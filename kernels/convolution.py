@@ -1,0 +1,91 @@
+"""The description of a convolution, for ops and kernels of every device alike."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from mlfast.kernels.sizes import ceil_div
+
+Pair: TypeAlias = tuple[int, int]  # vertical, horizontal
+
+
+class Problem(NamedTuple):
+    """One convolution. A signal is an image of one row."""
+
+    dtype: torch.dtype
+    images: int
+    groups: int
+    channels: int  # in each group
+    filters: int  # in each group
+    size: Pair
+    out_size: Pair  # before any pooling
+    kernel: Pair
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)  # before the first pixel; whatever lies past the last is 0 too
+    dilation: Pair = (1, 1)
+    is_mirrored: bool = False  # the kernel is applied back to front
+    is_gradient: bool = False  # its inputs are gradients, where any range of sizes is normal
+
+    @property
+    def taps(self) -> int:
+        return self.kernel[0] * self.kernel[1]
+
+    @property
+    def pixels(self) -> int:
+        """Of all outputs."""
+        return self.images * self.out_size[0] * self.out_size[1]
+
+    @property
+    def weights(self) -> int:
+        return self.groups * self.taps * self.channels * self.filters
+
+    @property
+    def inputs(self) -> int:
+        return self.images * self.size[0] * self.size[1] * self.groups * self.channels
+
+    @property
+    def outputs(self) -> int:
+        return self.pixels * self.groups * self.filters
+
+
+class Phase(NamedTuple):
+    """The outputs of a transposed convolution that meet the same taps of its kernel."""
+
+    problem: Problem  # at stride 1
+    outputs: tuple[slice, slice]
+    taps: tuple[slice, slice]
+
+
+def _axis_phases(problem: Problem, axis: int) -> Iterator[tuple[int, int, int, int, slice, slice]]:
+    """Along one axis: each phase's outputs, taps, padding and dilation, and the two slices."""
+    stride, padding, dilation = problem.stride[axis], problem.padding[axis], problem.dilation[axis]
+    step, kernel = stride // math.gcd(stride, dilation), problem.kernel[axis]
+    for start in range(min(stride, problem.size[axis])):
+        taps = [tap for tap in range(kernel) if (tap * dilation - padding - start) % stride == 0]
+        before = (taps[-1] * dilation - padding - start) // stride if taps else 0
+        length, first = ceil_div(problem.size[axis] - start, stride), taps[0] if taps else kernel
+        cuts = slice(start, None, stride), slice(first, None, step)
+        yield length, len(taps), before, step * dilation // stride, *cuts
+
+
+def phases(problem: Problem) -> list[Phase]:
+    """The transpose of `problem`, from its outputs back to its inputs, as plain convolutions."""
+    found = []
+    for vertical in _axis_phases(problem, 0):
+        for horizontal in _axis_phases(problem, 1):
+            size, kernel, padding, dilation, outputs, taps = zip(vertical, horizontal, strict=True)
+            phase = problem._replace(
+                channels=problem.filters,
+                filters=problem.channels,
+                size=problem.out_size,
+                out_size=size,
+                kernel=kernel,
+                stride=(1, 1),
+                padding=padding,
+                dilation=dilation,
+                is_mirrored=True,
+            )
+            found.append(Phase(phase, outputs, taps))
+    return found

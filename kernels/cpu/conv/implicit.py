@@ -1,0 +1,252 @@
+"""Any convolution as one matrix product, whose left-hand matrix is never formed.
+
+A row of it is an output pixel, and a column is a tap and a channel. A table holds the address of the
+input pixel under each tap of each output, or that of some zeros. So strides, dilation and padding
+cost nothing in the arithmetic, and a 1 x 1 convolution or a dense layer is the case of one tap.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlfast.kernels.convolution import Pair, Problem
+from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.compiler.unroll import each
+from mlfast.kernels.cpu.conv.algorithm import Algorithm, Work
+from mlfast.kernels.cpu.conv.sink import Sink, finish_row, select_channels
+from mlfast.kernels.cpu.conv.staging import padded_copy
+from mlfast.kernels.cpu.conv.strips import Source
+from mlfast.kernels.cpu.gemm.packing import pack_panels
+from mlfast.kernels.cpu.gemm.tiles import (
+    TALL_TILE,
+    WIDEST_REGISTERS,
+    Gathered,
+    multiply_gathered,
+    tileable,
+)
+from mlfast.kernels.cpu.maps import as_long_rows, with_dense_channels
+from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.simd import lanes
+from mlfast.kernels.cpu.target import lane_count
+from mlfast.kernels.cpu.team import share_of
+from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.view import View, address, item_bytes, vectors
+
+_DEPTH = 128  # of one product: a panel this deep stays in L1, and a float32 sum keeps its digits
+_BLOCK_PIXELS = 48  # their sums stay in L1 beside the panel
+_STREAMING_PIXELS = 192  # where each block must fetch the weights anew
+_WEIGHTS_IN_L2 = 1 << 19  # bytes
+TILE_REGISTERS = tuple(count for count in (4, 2, 1) if count <= WIDEST_REGISTERS)
+_NARROW = 16  # channels, below which the taps of a kernel row are worth joining into one
+
+
+class _Operands(NamedTuple):
+    inputs: View
+    weights: View  # (groups * panels, taps, channels, panel width)
+    sink: Sink
+    filters: int  # in each group
+    group_channels: int  # from one group's first channel to the next's
+
+
+class Reach(NamedTuple):
+    """Which inputs each output reads."""
+
+    out_size: Pair
+    kernel: Pair
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+
+
+class _Split(NamedTuple):
+    """A task is one block of pixels, for one part of all groups' panels."""
+
+    pixels: int
+    blocks: int
+    parts: int
+    is_by_panel: bool  # neighbouring tasks share their panels, not their pixels
+
+
+class _Buffers(NamedTuple):
+    addresses: View  # (taps, pixels)
+    sums: View  # (pixels, panel width)
+    zeros: View
+
+
+@jit
+def _find_inputs(inputs: View, reach: Reach, first: int, count: int, buffers: _Buffers) -> None:
+    """Fill the table for `count` outputs from the one numbered `first`."""
+    (rows, columns), kernel, stride, padding, dilation = reach
+    table, zeros, done = buffers.addresses, address(buffers.zeros), 0
+    step = inputs.strides[2] * item_bytes(inputs)
+    while done < count:
+        line, left = (first + done) // columns, (first + done) % columns
+        image, length = inputs[line // rows], min(columns - left, count - done)
+        for i in range(kernel[0]):
+            y = line % rows * stride[0] - padding[0] + i * dilation[0]
+            start, width = address(image[y:]), inputs.shape[2] if 0 <= y < len(image) else 0
+            for j in range(kernel[1]):
+                x, entries = (
+                    left * stride[1] - padding[1] + j * dilation[1],
+                    table[i * kernel[1] + j],
+                )
+                for pixel in range(done, done + length):
+                    entries[pixel] = start + x * step if 0 <= x < width else zeros
+                    x += stride[1]
+        done += length
+    for tap in range(len(table)):
+        for pixel in range(count, tileable(count)):
+            table[tap, pixel] = zeros
+
+
+@jit
+def _multiply_panel(table: View, zeros: View, start: int, panel: View, sums: View) -> None:
+    """`panel` is (taps, channels) and `sums` (pixels,), both of vectors."""
+    taps, channels = panel.shape
+    depth = ceil_div(channels, ceil_div(channels, _DEPTH))
+    taps_at_once = _DEPTH // depth
+    for tap in range(0, max(taps, 1), taps_at_once):
+        for first in range(0, channels, depth):
+            weights = panel[tap : tap + taps_at_once, first : first + depth]
+            upcoming = address(weights[max(len(weights) - 1, 0) :, weights.shape[1] :])
+            lefts = Gathered(table[tap:], zeros, start + first, upcoming)
+            multiply_gathered(lefts, weights, sums, tap + first > 0)
+
+
+@jit
+def _store_block(sums: View, sink: Sink, first: int) -> None:
+    _, rows, columns, _ = sink.out.shape
+    done = 0
+    while done < len(sums):
+        line, left = (first + done) // columns, (first + done) % columns
+        finish_row(sums[done:], sink, line // rows, line % rows, left)
+        done += columns - left
+
+
+@jit
+def _implicit_block(
+    task: int, operands: _Operands, reach: Reach, split: _Split, buffers: _Buffers
+) -> None:
+    block, part = task // split.parts, task % split.parts
+    if split.is_by_panel:
+        block, part = task % split.blocks, task // split.blocks
+    first, end = share_of(ceil_div(split.pixels, TALL_TILE), block, split.blocks)
+    first, count = first * TALL_TILE, min(end * TALL_TILE, split.pixels) - first * TALL_TILE
+    _find_inputs(operands.inputs, reach, first, count, buffers)
+
+    weights, filters = operands.weights, operands.filters
+    width, sums = weights.shape[3], buffers.sums[: tileable(count)]
+    first_panel, end_panel = share_of(len(weights), part, split.parts)
+    for panel in range(first_panel, end_panel):
+        group, offset = panel // ceil_div(filters, width), panel % ceil_div(filters, width) * width
+        columns, done = min(width, filters - offset), 0
+        for registers in each(TILE_REGISTERS):  # the widest tiles that leave no register idle
+            tile_width = lanes(sums, registers)
+            if columns - done > tile_width - lanes(sums):
+                _multiply_panel(
+                    buffers.addresses,
+                    buffers.zeros,
+                    group * operands.group_channels,
+                    vectors(weights[panel, :, :, done:], tile_width)[:, :, 0],
+                    vectors(sums[:, done:], tile_width)[:, 0],
+                )
+                done += tile_width
+        channel = group * filters + offset
+        _store_block(
+            sums[:count], select_channels(operands.sink, channel, channel + columns), first
+        )
+
+
+def reach_of(problem: Problem) -> Reach:
+    """The part of `problem` that the kernels need."""
+    return Reach(
+        problem.out_size, problem.kernel, problem.stride, problem.padding, problem.dilation
+    )
+
+
+def long_rows(problem: Problem, *images: Tensor) -> tuple[Reach, Sequence[Tensor]]:
+    """If each output reads its own pixel, rows can be joined, and a kernel meets fewer ends."""
+    reach = reach_of(problem)
+    if reach[:4] != (problem.size, (1, 1), (1, 1), (0, 0)):
+        return reach, images
+    joined = as_long_rows(*images)
+    return reach._replace(out_size=(joined[0].shape[1], joined[0].shape[2])), joined
+
+
+def _panel_width(problem: Problem) -> int:
+    lanes = lane_count(problem.dtype)
+    return lanes * min(WIDEST_REGISTERS, 1 << (ceil_div(problem.filters, lanes) - 1).bit_length())
+
+
+def _joins_taps(problem: Problem) -> bool:
+    """In a padded copy, the inputs under one row of the kernel are one contiguous run."""
+    is_plain = problem.groups == 1 and problem.dilation[1] == 1 < problem.kernel[1]
+    return is_plain and problem.channels < _NARROW and problem.taps > 0
+
+
+def _split_tasks(problem: Problem, weights: Tensor) -> _Split:
+    """No result depends on this split."""
+    threads, panels, tiles = (
+        torch.get_num_threads(),
+        len(weights),
+        ceil_div(problem.pixels, TALL_TILE),
+    )
+    is_streamed = weights.nbytes > _WEIGHTS_IN_L2
+    blocks = ceil_div(problem.pixels, _STREAMING_PIXELS if is_streamed else _BLOCK_PIXELS)
+    if problem.filters > problem.pixels:  # the weights outweigh the inputs: let threads divide them
+        while blocks * panels % threads and blocks * panels < 8 * threads and 2 * blocks < tiles:
+            blocks += 1
+        return _Split(problem.pixels, blocks, panels, True)
+    blocks = min(round_up(blocks, threads), tiles)
+    parts = panels if is_streamed or blocks < 4 * threads else 1
+    return _Split(problem.pixels, blocks, parts, False)
+
+
+def _work(problem: Problem) -> Work:
+    lanes, pixels = lane_count(problem.dtype), tileable(problem.pixels)
+    vectors, depth = ceil_div(problem.filters, lanes), problem.taps * problem.channels
+    terms = problem.kernel[0] if _joins_taps(problem) else problem.taps
+    panels = ceil_div(problem.filters, _panel_width(problem))
+    return {
+        "products": problem.groups * pixels * depth * vectors,
+        "narrow products": problem.groups * pixels * depth * (vectors % 2),
+        "terms": problem.groups * pixels * terms * panels,
+        "sums": problem.groups * pixels * vectors,
+        "addresses": pixels * terms,
+        "weights": problem.groups * depth * vectors,
+        "padded inputs": problem.inputs * _joins_taps(problem),
+    }
+
+
+def _pack(problem: Problem, taps: Tensor) -> Tensor:
+    return pack_panels(taps, _panel_width(problem), is_reversed=problem.is_mirrored)
+
+
+def _run(problem: Problem, source: Source, weights: Tensor, sink: Sink) -> None:
+    dtype, (height, width) = problem.dtype, problem.kernel
+    reach, (inputs,) = long_rows(problem, source.pixels)
+    if _joins_taps(problem):
+        inputs = padded_copy(inputs, problem)
+        weights = weights.view(len(weights), height, width * problem.channels, -1)
+        reach = reach._replace(kernel=(height, 1), padding=(0, 0))
+    else:
+        inputs = with_dense_channels(inputs)
+    out, residual = as_long_rows(sink.out, sink.residual)
+    sink = sink._replace(out=out, residual=residual)
+
+    split, (_, taps, channels, panel) = _split_tasks(problem, weights), weights.shape
+    pixels = ceil_div(ceil_div(problem.pixels, TALL_TILE), split.blocks) * TALL_TILE
+    buffers = _Buffers(
+        Scratch(torch.int64, (taps, pixels), is_zeroed=False),
+        Scratch(dtype, (pixels, panel), is_zeroed=False),
+        Scratch(dtype, (problem.groups * channels,)),
+    )
+    operands = _Operands(inputs, weights, sink, problem.filters, problem.channels)
+    cost = pixels * (weights.numel() + 16 * len(weights) * panel) // split.parts
+    tasks = split.blocks * split.parts
+    launch(_implicit_block, operands, reach, split, buffers, tasks=tasks, cost=cost)
+
+
+FORWARD = Algorithm("implicit product", lambda _: True, _work, _pack, _run, is_staged=False)

@@ -1,0 +1,175 @@
+"""The weight's gradient of any convolution, as one matrix product whose depth is the pixels.
+
+A task owns all taps of a block of channels and filters, for one share of the pixels. It copies a
+slice of both operands into cache, multiplies those, and moves on.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from mlfast.kernels.convolution import Problem
+from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.compiler.unroll import each
+from mlfast.kernels.cpu.conv.algorithm import GradientAlgorithm, Work
+from mlfast.kernels.cpu.conv.implicit import TILE_REGISTERS, Reach, long_rows
+from mlfast.kernels.cpu.conv.partials import add_partials, partials_for
+from mlfast.kernels.cpu.conv.strips import Source
+from mlfast.kernels.cpu.copy import clear, copy, copy_stack
+from mlfast.kernels.cpu.gemm.packing import as_one_stack
+from mlfast.kernels.cpu.gemm.tiles import multiply, tileable
+from mlfast.kernels.cpu.maps import with_dense_channels
+from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.simd import lanes
+from mlfast.kernels.cpu.sums import sum_pixels
+from mlfast.kernels.cpu.target import lane_count
+from mlfast.kernels.cpu.team import share_of
+from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.view import View, strided, vectors
+
+_DEPTH = 128  # pixels: a panel of the gradient this deep stays in L1
+_BLOCK_ROWS, _BLOCK_FILTERS = 288, 256  # the two slices and the sums then fit in L2
+_ENOUGH_TASKS = 32
+_SHORTEST_SHARE = 1024  # pixels, beside which adding up the shares costs little
+
+
+class _Block(NamedTuple):
+    channels: int
+    filters: int
+
+
+class _Buffers(NamedTuple):
+    inputs: View  # (pixels, (tap, channel))
+    gradient: View  # (pixels, filters)
+    sums: View  # ((tap, channel), filters)
+
+
+@jit
+def _stage_run(image: View, reach: Reach, row: int, left: int, staged: View) -> None:
+    """Copy what `len(staged)` outputs of one row read under each tap."""
+    _, kernel, stride, padding, dilation = reach
+    (height, width, channels), count = image.shape, len(staged)
+    for tap in range(kernel[0] * kernel[1]):
+        y = row * stride[0] - padding[0] + tap // kernel[1] * dilation[0]
+        x = left * stride[1] - padding[1] + tap % kernel[1] * dilation[1]
+        first = min(ceil_div(max(-x, 0), stride[1]), count)
+        end = max(min(ceil_div(width - x, stride[1]), count), first) if 0 <= y < height else first
+        target = staged[:, tap * channels : (tap + 1) * channels]
+        clear(target[:first])
+        clear(target[end:])
+        if first < end:
+            steps = stride[1] * image.strides[1], image.strides[2]
+            source = image[y, x + first * stride[1] :]
+            copy(strided(source, (end - first, channels), steps), target[first:])
+
+
+@jit
+def _multiply_slices(buffers: _Buffers, rows: int, depth: int, filters: int, adds: bool) -> None:
+    left, sums, done = buffers.inputs.T, buffers.sums[: tileable(rows)], 0
+    for registers in each(TILE_REGISTERS):
+        width = lanes(sums, registers)
+        while filters - done > width - lanes(sums):
+            right = vectors(buffers.gradient[:depth, done:], width)[:, 0]
+            multiply(left, right, vectors(sums[:, done:], width)[:, 0], adds)
+            done += width
+
+
+@jit
+def _implicit_share(
+    task: int,
+    inputs: View,
+    gradient: View,
+    reach: Reach,
+    block: _Block,
+    out: View,
+    buffers: _Buffers,
+) -> None:
+    """`out` is (shares, groups, two axes of taps, channels, filters)."""
+    shares, groups, stacks, count, channels, filters = out.shape
+    across, down = ceil_div(filters, block.filters), ceil_div(channels, block.channels)
+    c, f = task // across % down * block.channels, task % across * block.filters
+    share, group = task // (across * down * groups), task // (across * down) % groups
+    target = out[share, group, :, :, c : c + block.channels, f : f + block.filters]
+    inputs = inputs[:, :, :, group * channels + c :][:, :, :, : target.shape[2]]
+    gradient = gradient[:, :, :, group * filters + f :][:, :, :, : target.shape[3]]
+
+    images, rows, columns, _ = gradient.shape
+    start, end = share_of(images * rows * columns, share, shares)
+    for first in range(start, end, _DEPTH):
+        depth, done = min(_DEPTH, end - first), 0
+        while done < depth:
+            line, left = (first + done) // columns, (first + done) % columns
+            run = gradient[line // rows, line % rows, left:][: depth - done]
+            copy(run, buffers.gradient[done:])
+            staged = buffers.inputs[done : done + len(run)]
+            _stage_run(inputs[line // rows], reach, line % rows, left, staged)
+            done += len(run)
+        height = stacks * count * target.shape[2]
+        _multiply_slices(buffers, height, depth, target.shape[3], first > start)
+
+    step = buffers.sums.strides[0]
+    for stack in range(stacks):
+        sums = buffers.sums[stack * count * target.shape[2] :]
+        copy_stack(
+            strided(sums, target[stack].shape, (target.shape[2] * step, step, 1)), target[stack]
+        )
+
+
+def _even_part(count: int, most: int, multiple: int) -> int:
+    return min(round_up(ceil_div(count, ceil_div(count, max(most, multiple))), multiple), count)
+
+
+def _divide(problem: Problem) -> tuple[_Block, int, int]:
+    """The block, how many there are, and the number of shares. They depend on the shapes alone."""
+    lanes = lane_count(problem.dtype)
+    block = _Block(
+        _even_part(problem.channels, _BLOCK_ROWS // problem.taps, lanes),
+        _even_part(problem.filters, _BLOCK_FILTERS, TILE_REGISTERS[0] * lanes),
+    )
+    blocks = ceil_div(problem.channels, block.channels) * ceil_div(problem.filters, block.filters)
+    blocks *= problem.groups
+    shares = max(min(_ENOUGH_TASKS // blocks, problem.pixels // _SHORTEST_SHARE), 1)
+    if blocks % 2 and blocks < _ENOUGH_TASKS // 4 and problem.pixels > _DEPTH:
+        shares = max(shares, 2)
+    return block, blocks, 1 << (shares.bit_length() - 1)  # even for most machines
+
+
+def _work(problem: Problem) -> Work:
+    (block, blocks, shares), lanes = _divide(problem), lane_count(problem.dtype)
+    rows, vectors = tileable(problem.taps * block.channels), ceil_div(block.filters, lanes)
+    steps = blocks * problem.pixels
+    return {
+        "products": steps * rows * vectors,
+        "narrow products": steps * rows * (vectors % 2),
+        "inputs": steps * problem.taps * ceil_div(block.channels, lanes),
+        "scalar inputs": steps * problem.taps * block.channels * (block.channels < lanes),
+        "gradients": steps * vectors,
+        "runs": steps * problem.taps / problem.out_size[1] * (problem.taps > 1),
+        "weights": shares * problem.weights / lanes,
+    }
+
+
+def _run(
+    problem: Problem, inputs: Tensor, source: Source, _: Tensor, out: Tensor, bias: Tensor | None
+) -> None:
+    (block, blocks, shares), dtype = _divide(problem), problem.dtype
+    reach, (inputs, gradient) = long_rows(problem, inputs, source.pixels)
+    rows, filters = (
+        tileable(problem.taps * block.channels),
+        round_up(block.filters, lane_count(dtype)),
+    )
+    buffers = _Buffers(
+        Scratch(dtype, (_DEPTH, rows), skew=0),
+        Scratch(dtype, (_DEPTH, filters), skew=0),
+        Scratch(dtype, (rows, filters), skew=0, is_zeroed=False),
+    )
+    out = as_one_stack(out)
+    partials, cost = partials_for(out, shares), problem.pixels // shares * rows * filters
+    arguments = inputs, gradient, reach, block, partials, buffers
+    launch(_implicit_share, *arguments, tasks=shares * blocks, cost=cost)
+    add_partials(partials, out)
+    if bias is not None:
+        sum_pixels(with_dense_channels(source.pixels), bias[None])
+
+
+GRADIENT = GradientAlgorithm("implicit gradient", lambda _: True, _work, _run, is_staged=False)

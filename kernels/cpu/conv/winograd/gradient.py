@@ -1,0 +1,155 @@
+"""The weight's gradient by Winograd's method."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlfast.kernels.convolution import Problem
+from mlfast.kernels.cpu.compiler.jit import Constant, jit
+from mlfast.kernels.cpu.conv import direct, shares
+from mlfast.kernels.cpu.conv.algorithm import GradientAlgorithm, Work
+from mlfast.kernels.cpu.conv.shares import Shares, StripPair
+from mlfast.kernels.cpu.conv.strips import Source, Strip, locate, used_part
+from mlfast.kernels.cpu.conv.winograd import hazards, transforms
+from mlfast.kernels.cpu.conv.winograd.transforms import SPAN, supports, tile_count, tile_size
+from mlfast.kernels.cpu.gemm.packing import pack_panels
+from mlfast.kernels.cpu.gemm.tiles import multiply, panel_width, panels, tileable
+from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.target import lane_count
+from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.view import View, local, vectors
+
+_BLOCK_TILES = 48  # the depth of one product: each loads and stores all of the sums
+
+
+class _Tiles(NamedTuple):
+    peaks: View
+    inputs: View  # (6, 6, tiles, input channels)
+    gradients: View  # (6, 6, tiles, output channels)
+    sums: View  # (6, 6, input channels, output channels)
+
+
+@jit
+def _transform_strip(
+    kernel: Constant,
+    job: Shares,
+    strip: Strip,
+    count: int,
+    buffers: StripPair,
+    tiles: _Tiles,
+    weight: View,
+) -> int:
+    """Append the strip's safe tiles to the `count` there, and add the others to `weight`."""
+    window, gradient, tile = vectors(buffers.window), vectors(buffers.gradient), job.grid.tile
+    for left in range(0, strip.columns, tile):
+        rows, columns, peaks = strip.rows, min(tile, strip.columns - left), tiles.peaks[:, left:]
+        verdict = hazards.inspect_tile(window, peaks, tile, rows, columns, hazards.ACTIVATION_RANGE)
+        if verdict == hazards.UNSAFE:
+            direct.correlate(
+                buffers.window[:, left:],
+                buffers.gradient[:, left:],
+                job.geometry,
+                rows,
+                columns,
+                weight,
+            )
+            continue
+        for group in range(window.shape[2]):
+            transforms.transform_input(
+                window[:, left:, group], vectors(tiles.inputs)[:, :, count, group]
+            )
+        for group in range(gradient.shape[2]):
+            target = vectors(tiles.gradients)[:, :, count, group]
+            transforms.transform_output_gradient(kernel, gradient[:, left:, group], target)
+        count += 1
+    return count
+
+
+@jit
+def _add_filters(kernel: Constant, tile_sums: View, weight: View) -> None:
+    sums, target, channels = vectors(tile_sums), vectors(weight), tile_sums.shape[2]
+    square = local(sums, SPAN, SPAN)
+    for channel in range(channels):
+        for group in range(sums.shape[3]):
+            transforms.transform_filter_gradient(kernel, sums[:, :, channel, group], square)
+            for i in range(len(weight)):
+                for j in range(len(weight)):
+                    target[i, j * channels + channel, group] += square[i, j]
+
+
+@jit
+def _winograd_share(
+    task: int,
+    kernel: Constant,
+    job: Shares,
+    importance: View,
+    buffers: StripPair,
+    tiles: _Tiles,
+) -> None:
+    start, end, group, weight, bias = shares.start_task(task, job)
+    first_in = group // job.output_groups * buffers.window.shape[2]
+    block_strips = tiles.inputs.shape[2] * job.grid.tile // job.grid.strip_columns
+    for first in range(start, end, block_strips):
+        count = 0
+        for index in range(first, min(first + block_strips, end)):
+            strip = locate(job.grid, index)
+            shares.read_strip(job, strip, group, buffers, bias)
+            hazards.measure_pixels(used_part(buffers.window), importance[first_in:], tiles.peaks)
+            count = _transform_strip(kernel, job, strip, count, buffers, tiles, weight)
+        gradients, totals = panels(tiles.gradients)[:, :, :count], panels(tiles.sums)
+        for i in range(SPAN):
+            for j in range(SPAN):
+                for panel in range(totals.shape[3]):
+                    multiply(
+                        tiles.inputs[i, j].T,
+                        gradients[i, j, :, panel],
+                        totals[i, j, :, panel],
+                        first > start,
+                    )
+    _add_filters(kernel, tiles.sums, weight)
+
+
+def _work(problem: Problem) -> Work:
+    lanes, tiles = lane_count(problem.dtype), tile_count(problem)
+    channels = round_up(problem.channels, lanes)
+    filters = round_up(problem.filters, panel_width(problem.dtype))
+    rereads = [ceil_div(count, shares.GROUP_CHANNELS) for count in (filters, channels)]
+    return {
+        "products": tiles * SPAN**2 * channels * filters / lanes,
+        "input transforms": tiles * channels * rereads[0] / lanes,
+        "gradient transforms": tiles * filters * rereads[1] / lanes,
+        "tiles": tiles * rereads[0] * rereads[1],
+        "filters": channels * filters / lanes,
+    }
+
+
+def _run(
+    problem: Problem,
+    inputs: Tensor,
+    gradient: Source,
+    taps: Tensor,
+    out: Tensor,
+    bias: Tensor | None,
+) -> None:
+    dtype, side = problem.dtype, problem.kernel[0]
+    multiple = tileable(lane_count(dtype))
+    job, buffers = shares.divide(problem, inputs, gradient, tile_size(side), multiple)
+    group_in, group_out = buffers.window.shape[2], buffers.gradient.shape[2]
+    strip_tiles = job.grid.strip_columns // job.grid.tile
+    blocks = ceil_div(job.share_strips * strip_tiles, _BLOCK_TILES)
+    count = strip_tiles * ceil_div(job.share_strips, blocks)
+    tiles = _Tiles(
+        Scratch(torch.int64, buffers.window.shape[:2]),
+        Scratch(dtype, (SPAN, SPAN, count, group_in), skew=1, is_zeroed=False),
+        Scratch(dtype, (SPAN, SPAN, count, group_out), skew=1, is_zeroed=False),
+        Scratch(dtype, (SPAN, SPAN, group_in, group_out), skew=1, is_zeroed=False),
+    )
+    packed = pack_panels(taps, panel_width(dtype))
+    importance = hazards.channel_importance(packed, round_up(problem.channels, group_in))
+    tasks, cost = shares.task_count(job), shares.task_cost(job)
+    launch(_winograd_share, Constant(side), job, importance, buffers, tiles, tasks=tasks, cost=cost)
+    shares.store(job, buffers, out, bias)
+
+
+GRADIENT = GradientAlgorithm("Winograd gradient", supports, _work, _run, is_staged=True)

@@ -1,0 +1,113 @@
+"""Applies an epilogue to a matrix of pixels and channels. Every product and map ends here."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlfast.kernels.cpu.compiler.jit import jit, subroutine
+from mlfast.kernels.cpu.functions import normal_cdf, sigmoid
+from mlfast.kernels.cpu.simd import Vector, broadcast, lanes, maximum, minimum, where
+from mlfast.kernels.cpu.target import VECTOR_BITS
+from mlfast.kernels.cpu.view import View, load_part, store_part, vectors
+from mlfast.kernels.epilogue import Activation, Curve, Epilogue, Merge
+
+CLAMP, LEAKY, SIGMOID, SILU, GELU, GELU_TANH, HARDSIGMOID, HARDSWISH = map(int, Curve)
+ADD_BEFORE, ADD_AFTER, MULTIPLY_AFTER = map(int, Merge)
+
+STEP_REGISTERS = 1 if VECTOR_BITS == 512 else 2  # a cache line, where there are registers for it
+_SHUT = -80.0  # below, a sigmoid counts as 0, so that a huge input times it gives 0
+_GELU_LINEAR, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
+
+
+class Finish(NamedTuple):
+    """An `Epilogue` with its numbers for each channel. Either line may be empty."""
+
+    scale: View
+    bias: View
+    activation: Activation
+    merge: int
+
+
+def absent(dtype: torch.dtype, ndim: int) -> Tensor:
+    """Stands for an operand that there is none of."""
+    return torch.empty((0,) * ndim, dtype=dtype, device="cpu")
+
+
+def make_finish(
+    dtype: torch.dtype, epilogue: Epilogue, scale: Tensor | None, bias: Tensor | None
+) -> Finish:
+    """`scale` and `bias` are contiguous."""
+    lines = (absent(dtype, 1) if line is None else line for line in (scale, bias))
+    return Finish(*lines, epilogue.activation, epilogue.merge)
+
+
+@jit
+def from_channel(finish: Finish, first: int) -> Finish:
+    """`finish` for the channels from `first` on."""
+    return Finish(finish.scale[first:], finish.bias[first:], finish.activation, finish.merge)
+
+
+@jit
+def clamp(x: Vector, activation: Activation) -> Vector:
+    """Keeps NaN."""
+    return minimum(activation.high, maximum(activation.low, x))
+
+
+@jit
+def _gate(x: Vector) -> Vector:
+    return where(x < _SHUT, 0, sigmoid(x))
+
+
+@jit
+def _hard_gate(x: Vector) -> Vector:
+    return minimum(6, maximum(0, x + 3)) * (1 / 6)
+
+
+@jit
+def activate(x: Vector, activation: Activation) -> Vector:
+    """Any activation."""
+    curve = activation.curve
+    if curve == CLAMP:
+        return clamp(x, activation)
+    if curve == LEAKY:
+        return where(x > 0, x, x * activation.slope)
+    if curve >= HARDSIGMOID:
+        gate = _hard_gate(x)
+    elif curve == GELU:
+        gate = normal_cdf(x)
+    else:
+        gate = _gate(x * (_GELU_LINEAR + _GELU_CUBIC * x * x) if curve == GELU_TANH else x)
+    return gate if curve == SIGMOID or curve == HARDSIGMOID else x * gate  # noqa: SIM109
+
+
+@jit
+def scale_and_bias(finish: Finish, first: int, like: Vector) -> tuple[Vector, Vector]:
+    """The numbers of as many channels from `first` on as `like` has lanes."""
+    scale = load_part(finish.scale[first:], len(like))
+    bias = load_part(finish.bias[first:], len(like))
+    return scale if len(finish.scale) > 0 else broadcast(1, like), bias
+
+
+@subroutine
+def finish_pixels(sums: View, residual: View, finish: Finish, out: View) -> None:
+    """Fill `out`. All are (pixels, contiguous channels). `residual` may have no pixels."""
+    width, activation, merge = lanes(out, STEP_REGISTERS), finish.activation, finish.merge
+    for first in range(0, out.shape[1], width):
+        source, target = sums[:, first : out.shape[1]], out[:, first:]
+        scale, bias = scale_and_bias(finish, first, load_part(finish.bias, width))
+        if activation.curve == CLAMP and len(residual) == 0 and target.shape[1] >= width:
+            for pixel in range(len(out)):  # the commonest case, in a loop that tests nothing
+                value = vectors(source, width)[pixel, 0] * scale + bias
+                vectors(target, width)[pixel, 0] = clamp(value, activation)
+            continue
+        for pixel in range(len(out)):
+            value = other = load_part(source[pixel], width) * scale + bias
+            if len(residual) > 0:
+                other = load_part(residual[pixel, first : out.shape[1]], width)
+                value = value + other if merge == ADD_BEFORE else value
+            value = activate(value, activation)
+            if merge != ADD_BEFORE:
+                value = value + other if merge == ADD_AFTER else value * other
+            store_part(target[pixel], value)

@@ -1,0 +1,1 @@
+"""The matrix product: register tiles, and the packing of their right-hand operand."""

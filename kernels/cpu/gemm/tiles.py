@@ -1,0 +1,206 @@
+"""The register-tile matrix product.
+
+The right-hand matrix and the result are cut into panels two registers wide. A tile of 6 rows then
+takes 12 accumulators, which with one row of the panel and one broadcast value is 15 of AVX2's 16
+registers, and hides the latency of two FMA units. AVX-512 has 32, and so room for a panel of four,
+which reads the left-hand matrix half as often.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from numba.core import types
+
+from mlfast.kernels.cpu.compiler.jit import jit, subroutine
+from mlfast.kernels.cpu.compiler.primitive import Lowering, primitive
+from mlfast.kernels.cpu.compiler.unroll import unrolled
+from mlfast.kernels.cpu.memory import round_up
+from mlfast.kernels.cpu.simd import VectorType, broadcast, coerce, lanes, shuffle, sum_each
+from mlfast.kernels.cpu.target import CACHE_LINE, VECTOR_BITS, lane_count
+from mlfast.kernels.cpu.view import View, item_bytes, moved, prefetch, strided, vectors
+
+PANEL_REGISTERS = 2
+WIDEST_REGISTERS = 4 if VECTOR_BITS == 512 else 2
+TALL_TILE = 6
+SHORT_TILE = 4  # with tall tiles, covers every even number of rows from 4 up
+DOT_ROWS = 4  # by 3 columns, these too are 12 accumulators
+
+
+def panel_width(dtype: torch.dtype) -> int:
+    """The columns in one panel."""
+    return PANEL_REGISTERS * lane_count(dtype)
+
+
+@jit
+def tileable(rows: int) -> int:
+    """The smallest number of rows, at least `rows`, that `multiply` accepts."""
+    return round_up(rows, 2) if rows > SHORT_TILE else SHORT_TILE
+
+
+@jit
+def panels(matrix: View) -> View:
+    """View the last axis as vectors one panel wide."""
+    return vectors(matrix, lanes(matrix, PANEL_REGISTERS))
+
+
+@primitive
+def _multiply_add(scalar: types.Number, vector: VectorType, _: VectorType) -> Lowering:
+    """total + scalar * vector. An int32 stands for two int16, and the product is their dot."""
+
+    def emit(context: Any, builder: Any, left: Any, right: Any, total: Any) -> Any:
+        left = coerce(context, builder, left, scalar, vector)
+        if vector.is_float:
+            return builder.fadd(
+                total, builder.fmul(left, right, flags=["contract"]), flags=["contract"]
+            )
+        halves, wide = (
+            context.get_value_type(VectorType(kind, 2 * vector.lanes))
+            for kind in (types.int16, types.int32)
+        )
+        terms = builder.mul(
+            *(builder.sext(builder.bitcast(value, halves), wide) for value in (left, right))
+        )
+        even, odd = (
+            shuffle(builder, terms, terms, [*range(start, wide.count, 2)]) for start in (0, 1)
+        )
+        return builder.add(total, builder.add(even, odd))
+
+    return vector, emit
+
+
+class Streamed(NamedTuple):
+    """A left-hand matrix, for a product whose right-hand ones come from beyond the cache."""
+
+    matrix: View
+    upcoming: int  # the address of what the caller reads next, and so is worth fetching
+
+
+class Gathered(NamedTuple):
+    """Left-hand matrices whose rows may be anywhere, as the pixels under a kernel's taps are."""
+
+    addresses: View  # (terms, rows)
+    line: View  # a contiguous view of the rows' type and length
+    start: int  # how many scalars of each row to skip
+    upcoming: int
+
+
+@jit
+def _strided_row(lefts: View, term: int, row: int) -> View:
+    return lefts[term, row]
+
+
+@jit
+def _streamed_row(lefts: Streamed, term: int, row: int) -> View:
+    return strided(lefts.matrix[row], (lefts.matrix.shape[1],), (1,))
+
+
+@jit
+def _gathered_row(lefts: Gathered, term: int, row: int) -> View:
+    start = lefts.addresses[term, row] + lefts.start * item_bytes(lefts.line)
+    return strided(moved(lefts.line, start), lefts.line.shape, (1,))
+
+
+@jit
+def _fetch_nothing(lefts: View, step: int) -> None:
+    pass
+
+
+@jit
+def _fetch_upcoming(lefts: Gathered | Streamed, step: int) -> None:
+    prefetch(moved(lefts[0], lefts.upcoming + step * CACHE_LINE))
+
+
+def _tile_product(rows: int, row_of: Callable[..., View], fetch: Callable[..., None]) -> Any:
+    @jit
+    def product(lefts: Any, top: int, rights: View, out: View, accumulate: bool, step: int) -> None:
+        tile = tuple(broadcast(0, out) for _ in range(rows))
+        for term in range(len(rights)):
+            left, panel = tuple(row_of(lefts, term, top + row) for row in range(rows)), rights[term]
+            for k in range(len(panel)):
+                fetch(lefts, step + k)
+                panel_row = panel[k]
+                tile = tuple(
+                    _multiply_add(left[row][k], panel_row, tile[row]) for row in range(rows)
+                )
+            step += len(panel)
+        if accumulate:
+            tile = tuple(tile[row] + out[top + row] for row in range(rows))
+        for row in unrolled(rows):
+            out[top + row] = tile[row]
+
+    return product
+
+
+def _column_of_tiles(row_of: Callable[..., View], fetch: Callable[..., None]) -> Any:
+    tall, short = (_tile_product(rows, row_of, fetch) for rows in (TALL_TILE, SHORT_TILE))
+
+    @jit
+    def products(lefts: Any, rights: View, out: View, accumulate: bool) -> None:
+        row, rows, step = 0, len(out), 0
+        while rows - row == TALL_TILE or rows - row >= TALL_TILE + SHORT_TILE:
+            tall(lefts, row, rights, out, accumulate, step)
+            row, step = row + TALL_TILE, step + rights.shape[0] * rights.shape[1]
+        while row < rows:
+            short(lefts, row, rights, out, accumulate, step)
+            row, step = row + SHORT_TILE, step + rights.shape[0] * rights.shape[1]
+
+    return products
+
+
+#: `multiply_sum(lefts, rights, out, accumulate)` is `out = Σ lefts[t] @ rights[t]`, or `out +=`.
+#: lefts: (terms, rows, depth) scalars, any strides. rights: (terms, depth) vectors, a panel each.
+#: out: (rows,) vectors, where rows is `tileable`.
+multiply_sum = _column_of_tiles(_strided_row, _fetch_nothing)
+
+# `multiply_sum` of these two kinds of rows, which fetches one line for each step of each tile.
+_multiply_streamed = _column_of_tiles(_streamed_row, _fetch_upcoming)
+multiply_gathered = _column_of_tiles(_gathered_row, _fetch_upcoming)
+
+
+@subroutine
+def multiply(left: View, panel: View, out: View, accumulate: bool) -> None:
+    """`multiply_sum` with one term."""
+    lefts = strided(left, (1, *left.shape), (0, *left.strides))
+    multiply_sum(lefts, strided(panel, (1, len(panel)), (0, panel.strides[0])), out, accumulate)
+
+
+@jit
+def multiply_streamed(left: Streamed, panel: View, out: View, accumulate: bool) -> None:
+    """`multiply` of a matrix with contiguous rows."""
+    rights = strided(panel, (1, len(panel)), (0, panel.strides[0]))
+    _multiply_streamed(left, rights, out, accumulate)
+
+
+def _tile_of_dots(columns: int) -> Callable[[View, View, View], None]:
+    @jit
+    def dots(left: View, right: View, out: View) -> None:
+        tile = tuple(broadcast(0, left) for _ in range(DOT_ROWS * columns))
+        for k in range(left.shape[1]):
+            tile = tuple(
+                tile[i] + left[i // columns, k] * right[i % columns, k]
+                for i in range(DOT_ROWS * columns)
+            )
+        sums = sum_each(tile)
+        for i in unrolled(DOT_ROWS * columns):
+            out[i // columns, i % columns] = sums[i]
+
+    return dots
+
+
+_wide_dots, _narrow_dots = _tile_of_dots(3), _tile_of_dots(2)
+
+
+@jit
+def multiply_transposed(left: View, right: View, out: View) -> None:
+    """`out = left @ right.T`, where neither is worth packing: the lanes run along the depth.
+
+    left: (DOT_ROWS, depth) vectors. right: (columns, depth) vectors, at least 2 rows. out: scalars.
+    """
+    column, columns = 0, len(right)
+    while columns - column == 3 or columns - column >= 3 + 2:
+        _wide_dots(left, right[column:], out[:, column:])
+        column += 3
+    while column < columns:
+        _narrow_dots(left, right[column:], out[:, column:])
+        column += 2

@@ -1,0 +1,102 @@
+"""Passes over images that treat each pixel by itself. Images are (image, row, column, channel)."""
+
+from torch import Tensor
+
+from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.copy import copy
+from mlfast.kernels.cpu.epilogue import Finish, absent, finish_pixels
+from mlfast.kernels.cpu.memory import ceil_div
+from mlfast.kernels.cpu.recording import temporary
+from mlfast.kernels.cpu.threads import launch
+from mlfast.kernels.cpu.view import View
+
+_RUN_VALUES = 4096  # in one task: a few of each operand's lines for every channel stay in L1
+_FEWEST_PIXELS = 8
+_SQUARE_PIXELS = 64  # for a transposing copy, which moves whole lines only from 16 up
+
+
+def has_dense_channels(images: Tensor) -> bool:
+    """Whether each pixel's channels lie side by side."""
+    return images.stride(3) == 1 or images.shape[3] == 1
+
+
+def as_long_rows(*operands: Tensor, joins_images: bool = True) -> list[Tensor]:
+    """View operands of one shape with rows as long as all their strides allow. Some may be empty."""
+    present = [operand for operand in operands if operand.numel() > 0]
+    images, rows, columns, _ = present[0].shape
+    step = 1 if columns == 1 else 2
+    if rows > 1 and any(t.stride(1) != columns * t.stride(step) for t in present):
+        return list(operands)
+    pixels = rows * columns
+    if joins_images and all(images == 1 or t.stride(0) == pixels * t.stride(step) for t in present):
+        images, pixels = 1, images * pixels
+    return [
+        t.as_strided((images, 1, pixels, t.shape[3]), (t.stride(0), 0, t.stride(step), t.stride(3)))
+        if t.numel() > 0
+        else t
+        for t in operands
+    ]
+
+
+@jit
+def locate_run(task: int, images: View, length: int) -> tuple[int, int, int]:
+    """The image, row and first column of a task that takes `length` pixels of one row."""
+    across = ceil_div(images.shape[2], length)
+    line = task // across
+    return line // images.shape[1], line % images.shape[1], task % across * length
+
+
+def count_runs(images: Tensor, length: int) -> int:
+    """How many tasks `locate_run` numbers."""
+    return images.shape[0] * images.shape[1] * ceil_div(images.shape[2], length)
+
+
+def run_length(images: Tensor) -> int:
+    """A good number of pixels for one task of a light pass."""
+    return max(_RUN_VALUES // images.shape[3], _FEWEST_PIXELS)
+
+
+@jit
+def _copy_run(task: int, source: View, out: View, length: int) -> None:
+    image, row, left = locate_run(task, out, length)
+    copy(source[image, row, left : left + length], out[image, row, left:])
+
+
+def copy_images(source: Tensor, out: Tensor) -> None:
+    """`out.copy_(source)`, between any layouts."""
+    source, out = as_long_rows(source, out)
+    length = max(run_length(out), _SQUARE_PIXELS)
+    cost = 8 * min(length, out.shape[2]) * out.shape[3]
+    launch(_copy_run, source, out, length, tasks=count_runs(out, length), cost=cost)
+
+
+def with_dense_channels(images: Tensor) -> Tensor:
+    """`images`, or a channels-last copy if its channels are apart."""
+    if has_dense_channels(images):
+        return images
+    dense = temporary(images, *images.shape)
+    copy_images(images, dense)
+    return dense
+
+
+@jit
+def _map_run(
+    task: int, source: View, residual: View, gates: View, finish: Finish, out: View, length: int
+) -> None:
+    image, row, left = locate_run(task, out, length)
+    target = out[image, row, left : left + length]
+    others = residual[image, row, left:] if len(residual) > 0 else target[:0]
+    if len(gates) > 0:
+        finish = Finish(gates[image], finish.bias, finish.activation, finish.merge)
+    finish_pixels(source[image, row, left:], others, finish, target)
+
+
+def map_pixels(
+    source: Tensor, residual: Tensor, finish: Finish, out: Tensor, gates: Tensor | None = None
+) -> None:
+    """`finish_pixels` of whole images. `gates`, (images, channels), replace the scale."""
+    gates = absent(out.dtype, 2) if gates is None else gates
+    source, residual, out = as_long_rows(source, residual, out, joins_images=len(gates) == 0)
+    length = run_length(out)
+    tasks, cost = count_runs(out, length), 8 * min(length, out.shape[2]) * out.shape[3]
+    launch(_map_run, source, residual, gates, finish, out, length, tasks=tasks, cost=cost)

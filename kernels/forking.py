@@ -1,0 +1,29 @@
+"""Makes it safe to fork. A child has only the forking thread, but every lock and pool as it was."""
+
+import ctypes
+import os
+import threading
+from pathlib import Path
+
+import torch
+
+_RELEASE_THREADS = 1  # omp_pause_soft, which keeps the thread count
+
+#: torch's own library, through which its OpenMP runtime is found too.
+torch_cpu = ctypes.CDLL(str(next(Path(torch.__file__).with_name("lib").glob("*torch_cpu.*"))))
+
+#: Held while a plan is made or a kernel is compiled, which takes Python's, Numba's and LLVM's locks.
+preparing = threading.RLock()
+
+
+def _before_fork() -> None:
+    preparing.acquire()
+    # GNU OpenMP's child would wait for ever on the threads of its parent's pool.
+    if hasattr(torch_cpu, "omp_pause_resource_all"):
+        torch_cpu.omp_pause_resource_all(_RELEASE_THREADS)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=preparing.release, after_in_child=preparing.release
+    )

@@ -1,0 +1,151 @@
+"""Cuts a captured graph into segments that we run, and the nodes between them, which torch runs.
+
+A node that we cannot read may do anything to any tensor that it can reach. So it ends the segment,
+and everything that leaves a segment is a new tensor with the strides that eager would have given.
+Inside a segment nothing is changed in place, and so steps may be merged, moved and laid out freely.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from mlfast.graph import chains, reading
+from mlfast.graph import operations as op
+from mlfast.graph.operations import Operation
+from mlfast.graph.reading import example, is_in_place, is_size, name_of
+from mlfast.ops.dispatch.internals import is_module_state
+
+VIEWS = op.View, op.Reshape
+
+
+@dataclass
+class Stretch:
+    """The nodes of one segment, in order. A size has no operation."""
+
+    operations: dict[Node, Operation | None] = field(default_factory=dict)
+    #: The storages that it reads from outside.
+    reads: set[Any] = field(default_factory=set)
+
+    def add(self, node: Node, operation: Operation | None) -> None:
+        self.reads |= _storages(*(x for x in node.all_input_nodes if x not in self.operations))
+        self.operations[node] = operation
+
+    def has_product(self) -> bool:
+        """Without one, a change of layout would cost more than our kernels gain."""
+        starts = (x.start if isinstance(x, op.Chain) else x for x in self.operations.values())
+        return any(isinstance(start, (op.Convolve, op.Dense)) for start in starts)
+
+
+def _storages(*nodes: Node) -> set[Any]:
+    values = [example(node) for node in nodes]
+    return {x.untyped_storage() for x in values if isinstance(x, Tensor) and not x.is_sparse}
+
+
+def _simplify(graph: Graph) -> dict[Node, Operation | None]:
+    """Read each node. Later uses of a tensor that is changed in place become uses of that change."""
+    reading.unwrap_own_ops(graph)
+    unreliable = {id(example(node)) for node in graph.nodes if reading.changes_layout(node)}
+    operations: dict[Node, Operation | None] = {}
+    for node in list(graph.nodes):
+        is_reliable = unreliable.isdisjoint(id(example(x)) for x in (node, *node.all_input_nodes))
+        operation = operations[node] = reading.read(node) if is_reliable else None
+        if isinstance(operation, op.Same):
+            node.replace_all_uses_with(operation.input)
+            graph.erase_node(node)
+        elif operation is not None and is_in_place(node) and node.args:
+            node.args[0].replace_all_uses_with(node, lambda user: user not in operations)  # type: ignore[union-attr]
+    return operations
+
+
+def _is_private(node: Any, stretch: Stretch) -> bool:
+    """Whether changing this tensor in place could be seen under no other name."""
+    if node not in stretch.operations or isinstance(stretch.operations[node], VIEWS):
+        return False
+    return not any(isinstance(stretch.operations.get(user), VIEWS) for user in node.users)
+
+
+def module_state(graph: Graph) -> set[Node]:
+    """The parameters and buffers, and the tensors that depend on nothing else."""
+    found = set[Node]()
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            if is_module_state(node):
+                found.add(node)
+        elif (
+            node.op.startswith("call")
+            and isinstance(example(node), Tensor)
+            and found >= {*node.all_input_nodes}
+        ):
+            found.add(node)
+    return found
+
+
+def stretches(graph: Graph) -> list[Stretch]:
+    """Find the segments. Work on weights alone is moved out of their way, where that is safe."""
+    operations, state, found = _simplify(graph), module_state(graph), [Stretch()]
+    for node in list(graph.nodes):
+        operation, stretch = operations[node], found[-1]
+        if node.op in ("placeholder", "get_attr"):
+            continue
+        if node in state and stretch.reads.isdisjoint(_storages(*node.all_input_nodes)):
+            if stretch.operations:
+                next(iter(stretch.operations)).prepend(node)
+        elif is_size(node) or (
+            operation is not None
+            and node not in state
+            and (not is_in_place(node) or _is_private(node.args[0], stretch))
+        ):
+            stretch.add(node, operation)
+        elif stretch.operations:
+            found.append(Stretch())
+    return [stretch for stretch in found if stretch.has_product()]
+
+
+def _continuation(node: Node, operation: Operation) -> Operation | None:
+    """`operation` with `node` as its input, if it reads that just once."""
+    if isinstance(operation, op.Join):
+        if operation.input is operation.other:
+            return None
+        return (
+            operation
+            if operation.input is node
+            else operation._replace(input=node, other=operation.input)
+        )
+    return operation if operation is not None and operation[0] is node else None
+
+
+def _updates_shared_statistics(chain: op.Chain) -> bool:
+    norms = [x for x in chain.affines if isinstance(x, op.BatchNorm) and x.mean is not None]
+    return any(len(norm.mean.users) > 1 for norm in norms) and any(
+        norm.is_training for norm in norms
+    )
+
+
+def merge_chains(stretch: Stretch) -> tuple[dict[Node, Operation | None], dict[Node, str]]:
+    """Return the steps, each under its last node, and why each chain goes no further."""
+    steps, endings = dict(stretch.operations), dict[Node, str]()
+    for node, operation in stretch.operations.items():
+        if steps.get(node, False) is not operation:  # a chain has taken it in
+            continue
+        chain = chains.begin(operation, getattr(example(node), "ndim", None))
+        while chain is not None:
+            steps[node], users = chain, list(node.users)
+            if len(users) != 1 or _updates_shared_statistics(chain):
+                endings[node] = "its result is used more than once"
+                break
+            (user,), following = users, None
+            if steps.get(user, False) is stretch.operations.get(user):
+                following = _continuation(node, steps[user])
+            chain = following and chains.extend(chain, following, example(node).ndim)
+            if chain is not None:
+                del steps[node]
+                node = user
+            elif user.op == "output":
+                endings[node] = "its result is returned"
+            elif user in steps:
+                endings[node] = f"{name_of(user)} follows it"
+            else:
+                endings[node] = f"{name_of(user)} follows it, which runs in torch"
+    return steps, endings

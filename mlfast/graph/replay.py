@@ -1,0 +1,157 @@
+"""Records all launches of a segment for inputs of one size, so that they replay from one arena."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from mlfast.graph import layouts, lowering
+from mlfast.graph import operations as op
+from mlfast.graph.placement import find_slots
+from mlfast.graph.reading import example
+from mlfast.graph.steps import Steps, call_node, reshaped_like
+from mlfast.graph.weights import Pin
+from mlfast.kernels.cpu.recording import Recording, labelled
+
+_KINDS = {
+    op.Dense: "dense layers",
+    op.Pooling: "pooling",
+    op.AdaptivePooling: "pooling",
+    op.Mean: "pooling",
+    op.Resample: "upsampling",
+    op.LayerNorm: "LayerNorm",
+}
+
+
+def _kind(operation: op.Operation) -> str:
+    """For a profile. Copies get no label."""
+    if not isinstance(operation, op.Chain):
+        return _KINDS.get(type(operation), "")
+    if not isinstance(conv := operation.start, op.Convolve):
+        return _KINDS.get(type(conv), "norms, gates and activations")
+    _, channels, *kernel = example(conv.weight).shape
+    *_, groups, output_padding = conv.options
+    kind = "" if groups == 1 else "depthwise " if channels == 1 else "grouped "
+    return f"{'×'.join(map(str, kernel))} {kind}{'transposed ' * (output_padding is not None)}convolutions"
+
+
+class _Walk:
+    """One pass over the steps, on tensors without data."""
+
+    def __init__(self, steps: Steps, values: dict[Node, Any], dtype: torch.dtype) -> None:
+        self.steps, self.values, self.dtype = steps, values, dtype
+        self.slots, self.wholes = find_slots(steps), dict[Node, Tensor]()
+        self.results = dict[Node, Tensor]()
+
+    def destination(self, node: Node, shape: Sequence[int], axis: int) -> Tensor:
+        """Where a step puts its result, which has dense channels along this axis from the end."""
+        if (slot := self.slots.get(node)) and axis == 1 - len(shape):
+            if slot.whole not in self.wholes:
+                whole_shape = shape[0], slot.channels, *shape[2:]
+                self.wholes[slot.whole] = self.destination(slot.whole, whole_shape, axis)
+            whole = self.wholes[slot.whole]
+            if (whole.shape[0], *whole.shape[2:]) == (shape[0], *shape[2:]):
+                return whole[:, slot.first : slot.first + shape[1]]
+        if len(order := self.steps.axis_orders.get(node, ())) == len(shape):
+            result = layouts.permuted_temporary(self.dtype, shape, order)
+            if result.stride(axis) == 1:
+                self.results[node] = result
+                return result
+        return layouts.dense_temporary(self.dtype, shape, axis)
+
+    def concatenate(self, node: Node, parts: list[Tensor], axis: int) -> Tensor:
+        sizes, shape, first = [part.shape[axis] for part in parts], list(parts[0].shape), parts[0]
+        shape[axis] = sum(sizes)
+        reach = first.storage_offset() + sum(
+            (n - 1) * step for n, step in zip(shape, first.stride(), strict=True)
+        )
+        if reach * first.itemsize < first.untyped_storage().nbytes():
+            joined = first.as_strided(shape, first.stride())
+            if all(map(layouts.lies_at, parts, joined.split(sizes, axis))):
+                return joined
+
+        # A part that lies in the planned result, but in another place, would be overwritten.
+        whole = self.wholes.get(node)
+        if whole is not None and list(whole.shape) == shape:
+            taken = {slot.first for root, slot in self.slots.items() if slot.whole is node}
+            places = whole.split(sizes, axis)
+            for part, place in zip(parts, places, strict=True):
+                offset = place.storage_offset() - whole.storage_offset()
+                if offset in taken and not layouts.lies_at(part, place):
+                    whole = None
+                    break
+        else:
+            whole = None
+        if whole is None:
+            whole = layouts.dense_temporary(self.dtype, shape, layouts.dense_axis(first))
+        for part, place in zip(parts, whole.split(sizes, axis), strict=True):
+            if not layouts.lies_at(part, place):
+                layouts.copy(part, place)
+        return whole
+
+    def reshape(self, source: Tensor, shape: torch.Size) -> Tensor:
+        """A view if there is one. A copy stays channels-last where it can, as after a shuffle."""
+        if layouts.can_view(source, shape):
+            return source.view(shape)
+        out = layouts.dense_temporary(self.dtype, shape, 1 - len(shape) if len(shape) > 1 else -1)
+        if not layouts.can_view(out, source.shape):
+            out = layouts.dense_temporary(self.dtype, shape, -1)
+        layouts.copy(source, out.view(source.shape))
+        return out
+
+    def step(self, node: Node, operation: op.Operation | None) -> Any:
+        if operation is None or isinstance(operation, (op.View, op.Reshape)):
+            operands = {x: lowering.as_tensor(self.values[x]) for x in node.all_input_nodes}
+            if isinstance(operation, op.Reshape):
+                return self.reshape(operands[operation.input], reshaped_like(node, operands))
+            return call_node(node, operands)
+        operation = map_arg(operation, self.values.__getitem__)
+        if isinstance(operation, op.Concatenate):
+            return self.concatenate(
+                node, list(map(lowering.as_tensor, operation.inputs)), operation.axis
+            )
+        return lowering.lower(operation, lambda shape, axis: self.destination(node, shape, axis))
+
+    def output(self, node: Node) -> Tensor:
+        """A new tensor with eager's strides."""
+        value, result = self.values[node], self.results.get(node)
+        if result is None or not layouts.lies_at(value, result):
+            result = layouts.permuted_temporary(
+                self.dtype, value.shape, self.steps.axis_orders[node]
+            )
+            layouts.copy(value, result)
+        return result
+
+
+class Replay:
+    """A segment's plan. Call it with values like `examples`, which belong to `nodes`."""
+
+    def __init__(
+        self,
+        steps: Steps,
+        nodes: list[Node],
+        examples: list[Any],
+        pinned: dict[Node, Pin],
+        dtype: torch.dtype,
+    ) -> None:
+        self._pins, self._sizes = pinned, dict[int, Any]()
+
+        def launch_all(*stand_ins: Any) -> tuple[Tensor, ...]:
+            walk = _Walk(steps, dict(zip(nodes, stand_ins, strict=True)) | pinned, dtype)
+            for node, operation in steps.operations.items():
+                with labelled(_kind(operation)):
+                    walk.values[node] = walk.step(node, operation)
+            for index, node in enumerate(steps.outputs):
+                if node not in steps.axis_orders:
+                    self._sizes[index] = walk.values[node]
+            return tuple(walk.output(node) for node in steps.outputs if node in steps.axis_orders)
+
+        self.recording = Recording(launch_all, *examples)
+
+    def __call__(self, *values: Any) -> Sequence[Any]:
+        results = list(self.recording(*values))
+        for index, size in self._sizes.items():
+            results.insert(index, size)
+        return results

@@ -1,0 +1,105 @@
+"""One segment of a graph, as a function: it finds its plan for each call, and runs it."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from mlfast.graph import operations as op
+from mlfast.graph.eager import run_chain
+from mlfast.graph.reading import example
+from mlfast.graph.steps import Steps, call_node, reshaped_like
+from mlfast.graph.weights import Weights, whereabouts
+from mlfast.kernels.epilogue import Curve
+from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
+from mlfast.ops.dispatch.internals import is_plain_cpu_call
+from mlfast.ops.dispatch.plans import Plan, Plans
+from mlfast.ops.dispatch.registry import needs_gradient
+from mlfast.ops.precision import autocast_obstacle
+
+_MOST_PLANS = 64  # input sizes
+
+
+class Segment:
+    """Without gradients on the CPU, it is replayed from one arena. Otherwise it calls our ops."""
+
+    def __init__(self, steps: Steps, fixed: list[Node], weights: Weights | None) -> None:
+        """`fixed` are the inputs that are a frozen model's weights. Calls give them apart."""
+        self.steps, self.fixed, self._weights = steps, fixed, weights
+        self.varying = [node for node in steps.inputs if node not in fixed]
+        self._planned: tuple[Hashable, Plans | None] = None, None
+
+    def run(self, varying: Sequence[Any], fixed: Sequence[Tensor]) -> tuple[Any, ...]:
+        """Return the values of `steps.outputs`."""
+        (known, plans), place = self._planned, whereabouts(fixed)
+        if plans is None or place != known:
+            plans = Plans(lambda *varying: self._plan(varying, fixed), _MOST_PLANS)
+            self._planned = place, plans
+        return plans.find(*varying)(varying, fixed)
+
+    def _obstacle(self, tensors: list[Tensor]) -> str | None:
+        if needs_gradient(*tensors):
+            return "a gradient is needed"
+        if not is_plain_cpu_call(tensors) or any(t.dtype != tensors[0].dtype for t in tensors):
+            return "its tensors are not plain, or differ in dtype"
+        chains = [step for step in self.steps.operations.values() if isinstance(step, op.Chain)]
+        if any(
+            getattr(affine, "is_training", False) for chain in chains for affine in chain.affines
+        ):
+            return "a BatchNorm is in training mode"
+        if tensors[0].dtype == torch.float64 and any(
+            c.activation.curve == Curve.GELU for c in chains
+        ):
+            return "GELU has a kernel for float32 only"
+        return autocast_obstacle(tensors[0])
+
+    def _plan(self, varying: Sequence[Any], fixed: Sequence[Tensor]) -> Plan:
+        tensors = [value for value in (*varying, *fixed) if isinstance(value, Tensor)]
+        is_cpu = not any(map(on_gpu, tensors))
+        if not is_cpu or self._obstacle(tensors) or not choose_kernel("graph", *tensors):
+            return self._call_ops
+        from mlfast.graph.replay import Replay
+
+        pins = [self._weights.pin(weight) if self._weights else None for weight in fixed]
+        loose = [at for at, pin in enumerate(pins) if pin is None]
+        nodes = [*self.varying, *(self.fixed[at] for at in loose)]
+        pinned = {node: pin for node, pin in zip(self.fixed, pins, strict=True) if pin}
+        replay = Replay(
+            self.steps, nodes, [*varying, *(fixed[at] for at in loose)], pinned, tensors[0].dtype
+        )
+        return lambda varying, fixed: replay(*varying, *[fixed[at] for at in loose])
+
+    def _call_ops(self, varying: Sequence[Any], fixed: Sequence[Tensor]) -> tuple[Any, ...]:
+        values = dict(zip([*self.varying, *self.fixed], [*varying, *fixed], strict=True))
+        for node, operation in self.steps.operations.items():
+            if isinstance(operation, op.Chain):
+                values[node] = run_chain(_channels_last(map_arg(operation, values.__getitem__)))
+            elif isinstance(operation, op.Reshape):
+                values[node] = values[operation.input].reshape(reshaped_like(node, values))
+            else:
+                values[node] = call_node(node, values)
+            for finished in self.steps.last_uses[node]:
+                del values[finished]
+        return tuple(self._as_eager(node, values[node]) for node in self.steps.outputs)
+
+    def _as_eager(self, node: Node, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        order = self.steps.axis_orders[node]
+        value = value.to(example(node).dtype)
+        if value.permute(order).is_contiguous():
+            return value
+        return torch.empty_permuted(
+            value.shape, order, dtype=value.dtype, device=value.device
+        ).copy_(value)
+
+
+def _channels_last(chain: op.Chain) -> op.Chain:
+    """The CPU's kernels are fastest so, and each convolution hands the layout on to the next."""
+    start = chain.start
+    if not (isinstance(start, op.Convolve) and start.input.is_cpu and start.input.ndim == 4):
+        return chain
+    input = start.input.contiguous(memory_format=torch.channels_last)
+    return chain._replace(start=start._replace(input=input))

@@ -1,0 +1,183 @@
+"""Every private name of torch that mlfast uses. Check these first on a new version of torch."""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C import DispatchKey, DispatchKeySet
+from torch._prims_common import suggest_memory_format
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+__all__ = ["is_traceable_wrapper_subclass", "suggest_memory_format"]
+
+without_dispatch_modes = _disable_current_modes
+#: Within this, a view of a new tensor does not count as a view, and so may be changed in place.
+without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
+has_function_transforms = torch._C._are_functorch_transforms_active
+assert_when_run = torch._assert_async
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without its slow import of the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which in torch 2.11 is also true under torch.compile."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_transformed() -> bool:
+    """Whether something is at work that needs standard operators.
+
+    A custom op's derivative is lost on torch.func and forward-mode AD, in part silently.
+    """
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or is_exporting()
+        or torch.jit.is_tracing()
+    )
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    """Queue a kernel that does nothing for so long."""
+    torch.cuda._sleep(cycles)
+
+
+# The dispatcher
+
+
+def _bits(*keys: DispatchKey) -> int:
+    return functools.reduce(operator.or_, (DispatchKeySet(key).raw_repr() for key in keys))
+
+
+# Inference mode drops the keys of autograd. A mode, a transform, a subclass, another device or a
+# lazy negation adds one.
+_TENSOR, _THREAD = _bits(DispatchKey.CPU, DispatchKey.AutocastCPU), _bits(DispatchKey.BackendSelect)
+_PLAIN_TENSORS = {_TENSOR, _TENSOR | _bits(DispatchKey.ADInplaceOrView, DispatchKey.AutogradCPU)}
+_PLAIN_THREADS = {_THREAD, _THREAD | _bits(DispatchKey.ADInplaceOrView)}
+
+
+def dispatch_keys(tensor: Tensor) -> int:
+    """One number for a tensor's kind of device, layout, lazy negation and the like."""
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+def dispatch_state() -> Hashable:
+    """This thread's modes, autocast and profiler."""
+    return (
+        torch._C._dispatch_tls_local_include_set().raw_repr(),
+        torch._C._dispatch_tls_local_exclude_set().raw_repr(),
+        torch._C._is_torch_function_mode_enabled(),
+        torch.autograd._profiler_enabled(),
+    )
+
+
+def is_plain_cpu_call(tensors: list[Tensor]) -> bool:
+    """Whether the dispatcher would do nothing for these tensors but reach the CPU's kernel."""
+    return (
+        torch._C._dispatch_tls_local_include_set().raw_repr() in _PLAIN_THREADS
+        and not torch.overrides.has_torch_function(tensors)
+        and set(map(dispatch_keys, tensors)) <= _PLAIN_TENSORS
+    )
+
+
+def is_profiling() -> bool:
+    """Whether torch's profiler is recording this thread."""
+    return torch.autograd._profiler_enabled()
+
+
+# Memory
+
+copy_on_write = torch._lazy_clone
+#: Unlike `data_ptr`, this does not count as a write to memory that is shared copy on write.
+storage_address = torch._C._data_address
+
+
+# Modules
+
+WrappedHook = torch_module._WrappedHook
+#: `Module.compile` leaves a function in this attribute that calls the module it was made for.
+COMPILED_CALL = "_compiled_call_impl"
+BUFFERS = "_buffers"
+
+
+def has_global_hooks() -> bool:
+    """Whether some hook watches every module."""
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook watches this module's calls."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def named_layers(sequential: nn.Module) -> dict[str, Any]:
+    """Its children by name. `named_children` would skip a repeated one."""
+    return sequential._modules
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """What `torch.compile` made this module of, if it did."""
+    return module._modules.get("_orig_mod")
+
+
+def has_own_convolution(kind: Any, stock: Any) -> bool:
+    """Whether this subclass of a stock convolution overrides the method that calls torch's op."""
+    return kind._conv_forward is not stock._conv_forward
+
+
+def padding_widths(conv: Any) -> list[int]:
+    """A convolution module's padding, as `F.pad` takes it."""
+    return conv._reversed_padding_repeated_twice
+
+
+# The compiler
+
+pad = torch._C._nn.pad  # what `F.pad` is in a captured graph
+
+
+def size_hint(size: Any) -> int:
+    """A size's value in the call that was captured, or 0 if it depends on data. Adds no guard."""
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def is_module_state(placeholder: torch.fx.Node) -> bool:
+    """Whether an input of a captured graph is a parameter or a buffer."""
+    return "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", ())
+
+
+def was_written(example: Any) -> bool:
+    """Whether a captured graph changes this example value, or a view of it, in place."""
+    return isinstance(example, Tensor) and not example.is_inference() and example._version > 0
+
+
+def compiler_settings(**settings: Any) -> Callable[[Function], Function]:
+    """A decorator that changes these settings of torch's graph capture during each call."""
+    return torch._dynamo.config.patch(**settings)
+
+
+def is_capture_failure(error: Exception) -> bool:
+    """Whether torch.compile raised this because it cannot follow the code, and ran none of it."""
+    errors = torch._dynamo.exc
+    is_refusal = isinstance(error, (errors.TorchDynamoException, errors.FailOnRecompileLimitHit))
+    return is_refusal and not isinstance(error, errors.BackendCompilerFailed)

@@ -1,0 +1,95 @@
+"""Each algorithm of the convolution, on random layers of the kinds that it supports."""
+
+import json
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mlfast import ops
+from mlfast.kernels.cpu.conv import choice, depthwise
+from mlfast.kernels.cpu.target import lane_count
+from tests.accuracy import assert_identical, assert_near
+from tests.backends import on_backend, thread_count
+from tests.guard_pages import guard_pages
+from tests.ops import samples
+from tests.ops.algorithms import preferring
+from tests.ops.calls import RELAYOUTS, doubled, gradients, leaves
+
+pytestmark = pytest.mark.kernel
+
+LANES = lane_count(torch.float32)
+ANY = {
+    "kernel": [(1, 1), (3, 3), (2, 5), (1, 9)],
+    "stride": [1, 2, (3, 1)],
+    "dilation": [1, 1, 2],
+    "widths": [(1, 3, 17), (1, 20, 48), (1, 150, 70), (3, 5, 2), (2, 33, 130)],
+}
+STRIPS = {"dilation": [1], "widths": [(1, 1, 32), (1, 3, 17), (1, 20, 48)]}
+WINOGRAD = {"kernel": [(3, 3), (3, 3), (5, 5)], "stride": [1], "dilation": [1]}
+LAYERS = {  # widths are the groups, and each one's channels and filters
+    "implicit": ANY,
+    "direct": ANY | STRIPS,
+    "folded": ANY | STRIPS | {"kernel": [(3, 3), (2, 5)], "stride": [1], "widths": [(1, 20, 3)]},
+    "Winograd": WINOGRAD | {"widths": [(1, 3, 17), (1, 20, 48), (1, 70, 133), (1, 270, 9)]},
+    "depthwise": {
+        "kernel": [(3, 3), (5, 3), (2, 9)],
+        "stride": [1, 2],
+        "dilation": [1, 1, 2],
+        "widths": [(LANES, 1, 1), (2 * LANES + 3, 1, 1), (LANES + 1, 2, 2), (3, LANES, LANES)],
+    },
+}
+
+
+@pytest.mark.parametrize("algorithm", choice.FORWARD + choice.GRADIENT, ids=lambda a: a.name)
+@settings(max_examples=20)
+@given(data=st.data())
+def test_matches_float64_with_the_same_bits_on_any_threads(algorithm, data):
+    def draw(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    (kinds,) = (kinds for word, kinds in LAYERS.items() if word in algorithm.name)
+    options = {name: draw(*choices) for name, choices in kinds.items()}
+    kernel, (groups, channels, filters) = options.pop("kernel"), options.pop("widths")
+    options |= {"groups": groups, "padding": draw(0, 1, 3), "pool": draw(None, None, "max", "avg")}
+    size = [2 * side + data.draw(st.integers(4, 30)) for side in kernel]
+    torch.manual_seed(0)
+    shape = draw(1, 3), groups * channels, groups * filters, size, kernel
+    sample = samples.conv(*shape, draw(True, False), draw(True, False), **options)
+    tensors = leaves({key: draw(*RELAYOUTS)(t.float()) for key, t in sample.tensors.items()})
+    exact = leaves(doubled(tensors))
+    expected = samples.stock_conv2d_relu(**exact, **options)
+    cotangent = torch.randn(expected.shape) * ~samples.conv_kinks(**exact, **options)
+
+    def run():
+        out = ops.conv2d_relu(**tensors, **options)
+        return out, *gradients([out], tensors, [cotangent])
+
+    with preferring(algorithm) as chosen, on_backend("numba"):
+        with guard_pages(draw(True, False)), thread_count(1):
+            results = run()
+        with thread_count(3):
+            assert_identical(run(), results)
+    assert algorithm.name in chosen
+    assert_near(results, [expected, *gradients([expected], exact, [cotangent])])
+
+
+@pytest.mark.parametrize("group", [1, 4])
+def test_nan_stays_in_its_own_group(group):
+    images, weight = torch.randn(1, 32, 6, 6), torch.randn(32, group, 3, 3)
+    images[0, 9] = math.nan
+    with preferring(depthwise.FORWARD) as chosen, on_backend("numba"):
+        out = ops.conv2d(images, weight, groups=32 // group)
+    assert chosen == ["depthwise"]
+    spoiled = out.isnan().any(3).any(2)[0].nonzero().flatten().tolist()
+    assert spoiled == ([9] if group == 1 else [8, 9, 10, 11])
+
+
+def test_every_kind_of_work_has_a_rate_at_both_widths():
+    problem = choice.Problem(torch.float32, 1, 1, 16, 16, (8, 8), (8, 8), (3, 3))
+    for rates in json.loads(choice.RATES_FILE.read_text()).values():
+        for algorithm in choice.FORWARD + choice.GRADIENT:
+            kinds = algorithm.work(problem) | choice.traffic(problem, choice.Setting())
+            assert rates[algorithm.name].keys() == {*kinds, choice.FURTHER_THREAD}
