@@ -11,8 +11,22 @@ import torch
 
 import mlfast
 from mlfast.kernels.gpu import extension
+from mlfast.ops.dispatch.availability import BACKENDS
+from mlfast.ops.dispatch.plans import forget_plans
 
 ROOT = Path(__file__).parents[1]
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@contextlib.contextmanager
+def pretending(backend, missing=None):
+    """As if this back end could serve any device, or as if this were missing for it."""
+    forget_plans()
+    try:
+        with mock.patch.dict(BACKENDS, {backend: lambda _: missing}):
+            yield
+    finally:
+        forget_plans()
 
 
 def _launch_points(backend):

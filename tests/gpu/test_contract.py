@@ -11,9 +11,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import mlfast
-from mlfast.ops.dispatch.availability import SIMULATED
 from tests.accuracy import assert_identical, assert_near
-from tests.backends import on_backend
+from tests.backends import IS_INTERPRETED, on_backend
 from tests.gpu.graphs import capture
 from tests.ops.calls import (
     RELAYOUTS,
@@ -34,7 +33,7 @@ _SLEEP_CYCLES = 200_000_000  # about 0.1 s, which outlasts the launches behind i
 def cases(ops, names=lambda op: ["tiny"], simulated=True):
     parameters = []
     for op in ops:
-        is_simulated = simulated and (op.gpu == "cuda" or op.gpu in SIMULATED)
+        is_simulated = simulated and (op.gpu == "cuda" or (op.gpu == "triton" and IS_INTERPRETED))
         for name in names(op):
             for device in ["cuda"] + ["cpu"] * is_simulated:
                 marks = [pytest.mark.gpu] * (device == "cuda")

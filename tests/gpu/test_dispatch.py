@@ -10,6 +10,7 @@ from mlfast import ops
 from mlfast.ops.covariance import Observations
 from mlfast.ops.dispatch import availability
 from mlfast.ops.pca import _through_squares
+from tests.backends import pretending
 from tests.ops.calls import KernelCalls
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="torch was built without CUDA")
@@ -18,6 +19,13 @@ pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="torch was bu
 def first_try_of_pca(x):
     """`ops.pca` goes on by the values that this gives, and a fake tensor has none."""
     return _through_squares(Observations(x, None, 1), 2)
+
+
+@pytest.fixture
+def has_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "device", mock.MagicMock())
 
 
 CALLS = {
@@ -30,7 +38,7 @@ CALLS = {
 
 
 def kernel_ops(function, shapes, missing=None):
-    with mock.patch.object(availability, "_missing", return_value=missing), FakeTensorMode():
+    with pretending("cuda", missing), FakeTensorMode():
         tensors = [torch.empty(shape, device="cuda:0") for shape in shapes]
         with KernelCalls() as recorder:
             function(*tensors)
@@ -50,7 +58,7 @@ def test_compiler_takes_the_same_path():
         graphs.append(graph.code)
         return graph
 
-    with mock.patch.object(availability, "_missing", return_value=None), FakeTensorMode():
+    with pretending("cuda"), FakeTensorMode():
         torch.compile(ops.eigh, fullgraph=True, backend=record)(
             torch.empty(9, 3, 3, device="cuda:0")
         )
@@ -65,6 +73,6 @@ def test_compiler_takes_the_same_path():
         ({"return_value": mock.Mock(load_error=lambda: "old driver")}, "does not load: old driver"),
     ],
 )
-def test_unusable_extension_is_explained(load, message):
-    with mock.patch.object(availability.extension, "load", **load), mock.patch("torch.cuda.device"):
-        assert message in availability._missing_for_cuda(0)
+def test_unusable_extension_is_explained(load, message, has_gpu):
+    with mock.patch.object(availability.extension, "load", **load):
+        assert message in availability._missing_for_cuda.__wrapped__(torch.device("cuda"))

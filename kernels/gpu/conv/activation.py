@@ -7,9 +7,11 @@ receives gradient; without pooling, bit 0.
 import triton
 import triton.language as tl
 
+from mlfast.kernels.epilogue import Pool
 from mlfast.kernels.gpu.conv.images import Images, Pixel, Tap, load, pixel_at, store
 
 WINDOW = tl.constexpr(2 * 2)
+_MAX, _AVERAGE = tl.constexpr(Pool.MAX), tl.constexpr(Pool.AVERAGE)  # kernels see no other globals
 # A thread's accumulators lie in rows 8 apart and half a tile apart. With a window's members in
 # those rows, pooling exchanges nothing between threads.
 _ROW_GAP = tl.constexpr(8)
@@ -18,9 +20,9 @@ ROUTED_PIXELS, ROUTED_FILTERS = tl.constexpr(64), tl.constexpr(32)  # 64-byte ru
 
 
 @triton.constexpr_function
-def is_pooled(activation: str) -> bool:
+def is_pooled(pool: Pool) -> bool:
     """Whether four sums make one output."""
-    return activation in ("max", "avg")
+    return pool != Pool.NONE
 
 
 @triton.jit
@@ -70,11 +72,11 @@ def _relu_average_pool(members: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def activate(sums: tl.tensor, activation: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The outputs for a tile of sums, and their mask."""
-    if activation == "max":
+def activate(sums: tl.tensor, pool: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of sums after ReLU and this pooling, and its mask."""
+    if pool == _MAX:
         outputs, bits = _relu_max_pool(_by_member(sums))
-    elif activation == "avg":
+    elif pool == _AVERAGE:
         outputs, bits = _relu_average_pool(_by_member(sums))
     else:
         outputs, bits = _relu(sums, 1)
@@ -83,28 +85,26 @@ def activate(sums: tl.tensor, activation: tl.constexpr) -> tuple[tl.tensor, tl.t
 
 @triton.jit
 def load_gradient_of_sums(
-    gradient: Images, mask: Images | None, pixel: Pixel, filter: tl.tensor, activation: tl.constexpr
+    gradient: Images, mask: Images | None, pixel: Pixel, filter: tl.tensor, pool: tl.constexpr
 ) -> tl.tensor:
-    """Read the outputs' gradient, and pass it back to these sums."""
+    """Read the outputs' gradient, and pass it back to these sums. Without a mask, it is theirs."""
     bit = 1
-    if is_pooled(activation):
+    if is_pooled(pool):
         bit = 1 << (pixel.row % 2 * 2 + pixel.column % 2)
         pixel = Pixel(pixel.image, pixel.row // 2, pixel.column // 2)
     values = load(gradient, pixel, Tap(filter))
-    if activation != "none":
-        share: tl.constexpr = 1 / WINDOW if activation == "avg" else 1.0
+    if mask is not None:
+        share: tl.constexpr = 1 / WINDOW if pool == _AVERAGE else 1.0
         receives = load(mask, pixel, Tap(filter)) & bit != 0
         values = tl.where(receives, values.to(tl.float32) * share, 0.0).to(values.dtype)
     return values
 
 
 @triton.jit
-def route_gradient(
-    gradient: Images, mask: Images | None, out: Images, activation: tl.constexpr
-) -> None:
+def route_gradient(gradient: Images, mask: Images | None, out: Images, pool: tl.constexpr) -> None:
     """Write a tile of the gradient of the sums."""
     filter_tiles = tl.cdiv(out.shape[1], ROUTED_FILTERS)
     numbers = tl.program_id(0) // filter_tiles * ROUTED_PIXELS + tl.arange(0, ROUTED_PIXELS)
     filters = tl.program_id(0) % filter_tiles * ROUTED_FILTERS + tl.arange(0, ROUTED_FILTERS)
     pixel, filter = pixel_at(numbers[:, None], out.shape[2], out.shape[3]), filters[None, :]
-    store(out, pixel, Tap(filter), load_gradient_of_sums(gradient, mask, pixel, filter, activation))
+    store(out, pixel, Tap(filter), load_gradient_of_sums(gradient, mask, pixel, filter, pool))

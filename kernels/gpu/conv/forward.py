@@ -15,10 +15,10 @@ def _pixels_of_tile(
 ) -> tuple[Pixel, Pixel]:
     """The pixels of a tile's sums, and those of its outputs."""
     rows, columns = out.shape[2], out.shape[3]
-    outputs: tl.constexpr = pixels // WINDOW if is_pooled(layer.activation) else pixels
+    outputs: tl.constexpr = pixels // WINDOW if is_pooled(layer.pool) else pixels
     of_outputs = pixel_at(number * outputs + tl.arange(0, outputs)[:, None], rows, columns)
     of_sums = of_outputs
-    if is_pooled(layer.activation):
+    if is_pooled(layer.pool):
         window, down, right = window_members(pixels)
         image, row, column = pixel_at(number * outputs + window, rows, columns)
         of_sums = Pixel(image, 2 * row + down, 2 * column + right)
@@ -52,8 +52,8 @@ def convolve_tile(
         sums += load(bias, Pixel(0, 0, 0), filter).to(tl.float32)
     if residual is not None:
         sums += load(residual, pixel, filter).to(tl.float32)
-    if layer.activation != "none":
-        sums, bits = activate(sums, layer.activation)
+    if layer.relu:
+        sums, bits = activate(sums, layer.pool)
         if mask is not None:
             store(mask, out_pixel, filter, bits)
     store(out, out_pixel, filter, sums)

@@ -1,6 +1,7 @@
 """The passes of a fused convolution, on torch's (image, channel, row, column) tensors.
 
-A mask is (image, row, column, channel), and has no images if none is kept.
+A mask is (image, row, column, channel), may have spare channels up to the next multiple of 16, and
+has no images if none is kept.
 """
 
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mlfast.kernels.epilogue import RELU, Epilogue, Pool
 from mlfast.kernels.gpu.constants import constants
 from mlfast.kernels.gpu.conv import activation
 from mlfast.kernels.gpu.conv.forward import convolve_tile
@@ -28,7 +30,7 @@ class Plan(NamedTuple):
     stride: tuple[int, int]
     padding: tuple[int, int]
     size: tuple[int, int]  # of the convolution, before pooling
-    activation: str  # "none", "relu", or ReLU and 2 x 2 pooling: "max" or "avg"
+    epilogue: Epilogue  # with `IDENTITY` or `RELU`, and any residual before it
     allow_tf32: bool  # only ever for float32
 
     def layer(self, weight: Tensor, direction: int = 1) -> Layer:
@@ -41,7 +43,8 @@ class Plan(NamedTuple):
             *self.stride,
             *self.padding,
             direction,
-            self.activation,
+            self.epilogue.activation == RELU,
+            self.epilogue.pool,
             self.allow_tf32,
         )
 
@@ -87,8 +90,9 @@ def _per_channel(vector: Tensor) -> Images:
     return as_images(vector[None, :, None, None])
 
 
-def _mask(mask: Tensor, kind: str) -> Images | None:
-    return as_images(mask.permute(0, 3, 1, 2)) if len(mask) and kind != "none" else None
+def _mask(mask: Tensor, plan: Plan) -> Images | None:
+    is_used = len(mask) > 0 and plan.epilogue.activation == RELU
+    return as_images(mask.permute(0, 3, 1, 2)) if is_used else None
 
 
 def _convolve(
@@ -101,7 +105,7 @@ def _convolve(
     mask: Images | None,
 ) -> None:
     tile = forward_tile(layer, out.dtype)
-    window = activation.WINDOW.value if activation.is_pooled(layer.activation) else 1
+    window = activation.WINDOW.value if layer.pool != Pool.NONE else 1
     pixels = out.numel() // layer.filters * window
     programs = ceil_div(pixels, tile.pixels) * ceil_div(layer.filters, tile.filters)
     convolve_tile[(programs,)](
@@ -135,24 +139,24 @@ def forward(
         None if residual is None else as_images(residual),
         plan.layer(weight),
         out,
-        _mask(mask, plan.activation),
+        _mask(mask, plan),
     )
 
 
-def gradient_of_sums(gradient: Tensor, mask: Tensor, kind: str, out: Tensor) -> None:
-    """Fill `out` by passing `gradient` back through the activation of this kind."""
+def gradient_of_sums(gradient: Tensor, mask: Tensor, plan: Plan, out: Tensor) -> None:
+    """Fill `out` by passing `gradient` back through the plan's epilogue."""
     filters = out.shape[1]
     pixel_tiles = ceil_div(out.numel() // filters, activation.ROUTED_PIXELS.value)
     programs = pixel_tiles * ceil_div(filters, activation.ROUTED_FILTERS.value)
     activation.route_gradient[(programs,)](
-        as_images(gradient), _mask(mask, kind), as_images(out), kind
+        as_images(gradient), _mask(mask, plan), as_images(out), plan.epilogue.pool
     )
 
 
 def input_gradient(d_sums: Tensor, weight: Tensor, plan: Plan, out: Tensor) -> None:
     """Fill `out` by convolving the gradient of the sums with the mirrored weight. For stride 1."""
     weight, (top, left) = weight.transpose(0, 1), plan.padding
-    layer = plan._replace(padding=(-top, -left), activation="none").layer(weight, direction=-1)
+    layer = plan._replace(padding=(-top, -left), epilogue=Epilogue()).layer(weight, direction=-1)
     _convolve(d_sums, weight, None, None, layer, out, None)
 
 
@@ -179,7 +183,7 @@ def parameter_gradients(
 
     is_reread = layer.channels % ALIGNED_CHANNELS == 0  # by each of many tiles
     source = _operand(gradient) if is_reread else as_images(gradient)
-    sums = Sums(source, _mask(mask, plan.activation), rows, columns)
+    sums = Sums(source, _mask(mask, plan), rows, columns)
     gradient_share[count * tap_tiles, filter_tiles](
         _operand(input),
         sums,

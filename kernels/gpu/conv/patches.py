@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from mlfast.kernels.epilogue import Pool
 from mlfast.kernels.gpu.conv.images import Images, Pixel, Tap, load
 
 
@@ -24,7 +25,8 @@ class Layer(NamedTuple):
     top: int  # padding
     left: int
     direction: int  # -1 mirrors the kernel
-    activation: str  # "none", "relu", or ReLU and 2 x 2 pooling: "max" or "avg"
+    relu: bool
+    pool: Pool  # after the ReLU
     allow_tf32: bool
 
 

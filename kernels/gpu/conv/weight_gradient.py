@@ -57,9 +57,7 @@ def _sum_share(
         row, column = number // sums.columns, number % sums.columns
         for image in range(max(first - span * images, 0), min(end - span * images, images)):
             pixel = Pixel(image, row, column)
-            gradient = load_gradient_of_sums(
-                sums.gradient, sums.mask, pixel, filter, layer.activation
-            )
+            gradient = load_gradient_of_sums(sums.gradient, sums.mask, pixel, filter, layer.pool)
             if tap is None:
                 total += gradient.to(tl.float32)
             else:

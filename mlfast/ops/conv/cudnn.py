@@ -35,7 +35,8 @@ class Times(NamedTuple):
         return self.device if is_captured else max(self.device, self.host)
 
 
-_timed: dict[Hashable, tuple[Times, Times]] = {}  # ours, then theirs
+#: Ours, then theirs. A call that is being captured cannot be timed, and finds its warm-up here.
+_timed: dict[Hashable, tuple[Times, Times]] = {}
 
 
 def rule_prefers_triton(input: Tensor, weight: Tensor, options: Options) -> bool:
@@ -89,7 +90,9 @@ def _time(convolve: Convolution, tensors: Tensors, options: Options) -> Times:
 
     # Checkpointing counts what a forward pass saves and runs, so it must not see the trials.
     own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-    with own_hooks, without_dispatch_modes():
+    # This thread holds the planners' lock, for which autograd's own thread would wait for ever.
+    on_this_thread = torch.autograd.set_multithreading_enabled(False)
+    with own_hooks, on_this_thread, without_dispatch_modes():
         leaves: Any = [None if tensor is None else _leaf(tensor) for tensor in tensors]
         try:
             return measure(trial, tensors[0].device)

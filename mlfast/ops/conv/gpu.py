@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.grad import conv2d_input
 
-from mlfast.kernels.epilogue import Pool
+from mlfast.kernels.epilogue import IDENTITY, RELU, Epilogue, Pool
 from mlfast.ops.conv.arguments import Geometry, Options, image_shape
 from mlfast.ops.conv.results import Wanted, empty_gradients, empty_outputs
 from mlfast.ops.precision import allows_tf32, autocast_dtype
@@ -38,9 +38,9 @@ def _plan(input: Tensor, weight: Tensor, geometry: Geometry, relu: bool, pool: i
     from mlfast.kernels.gpu.conv.passes import Plan
 
     size = geometry.out_size(input.shape[2:], weight.shape[2:])
-    activation = {Pool.MAX: "max", Pool.AVERAGE: "avg"}.get(Pool(pool), "relu" if relu else "none")
+    epilogue = Epilogue(RELU if relu else IDENTITY, pool=Pool(pool))
     uses_tf32 = input.dtype == torch.float32 and allows_tf32()
-    return Plan(geometry.stride, geometry.padding, size, activation, uses_tf32)
+    return Plan(geometry.stride, geometry.padding, size, epilogue, uses_tf32)
 
 
 def forward(
@@ -52,7 +52,7 @@ def forward(
     out, mask = empty_outputs(input, weight, bias, residual, *options)
     *fields, relu, pool, _ = options
     plan = _plan(input, weight, Geometry(*fields), relu, pool)
-    passes.forward(input, weight, bias, residual, plan, out, mask[..., : out.shape[1]])
+    passes.forward(input, weight, bias, residual, plan, out, mask)
     return out, mask
 
 
@@ -65,13 +65,15 @@ def gradients(
     d_input, d_weight, d_bias, d_residual = empty_gradients(gradient, mask, input, weight, *options)
     *fields, pool, flags = options
     geometry, wanted, (images, filters, _, _) = Geometry(*fields), Wanted(*flags), gradient.shape
-    plan, mask = _plan(input, weight, geometry, len(mask) > 0, pool), mask[..., :filters]
+    plan = _plan(input, weight, geometry, len(mask) > 0, pool)
     # It pays to store the gradient of the sums, unless it is read about once.
     if len(mask) > 0 and (wanted.input or wanted.residual or input.shape[1] >= _THICK):
-        d_sums = gradient.new_empty(images, *plan.size, filters).permute(0, 3, 1, 2)
-        passes.gradient_of_sums(gradient, mask, plan.activation, d_sums)
-        gradient, plan = d_sums, plan._replace(activation="none")
-    if wanted.residual:
+        d_sums = d_residual  # which it equals, but the passes below read it best by pixel
+        if not (wanted.residual and d_residual.stride(1) == 1):
+            d_sums = gradient.new_empty(images, *plan.size, filters).permute(0, 3, 1, 2)
+        passes.gradient_of_sums(gradient, mask, plan, d_sums)
+        gradient, plan = d_sums, plan._replace(epilogue=Epilogue())
+    if wanted.residual and gradient is not d_residual:
         d_residual.copy_(gradient)
     if wanted.input and tuple(geometry.stride) == (1, 1):
         passes.input_gradient(gradient, weight, plan, d_input)

@@ -10,8 +10,7 @@ from unittest import mock
 from filelock import FileLock
 
 from mlfast.kernels.gpu import extension
-from mlfast.ops.dispatch.availability import SIMULATED
-from tests.backends import ROOT
+from tests.backends import ROOT, pretending
 
 _SOURCES, _SHIM = ROOT / "csrc", ROOT / "tests/gpu/cuda/shim"
 _FUSED_MULTIPLY_ADDS = [
@@ -68,9 +67,6 @@ def build_extension(folder):
 @contextlib.contextmanager
 def serving_cpu_tensors(module):
     """Let `use_backend("cuda")` send CPU tensors through the launchers to this build."""
-    with mock.patch.multiple(extension, load=lambda: module, current_stream=lambda like: 0):
-        SIMULATED.add("cuda")
-        try:
-            yield
-        finally:
-            SIMULATED.remove("cuda")
+    on_the_host = mock.patch.multiple(extension, load=lambda: module, current_stream=lambda like: 0)
+    with on_the_host, pretending("cuda"):
+        yield

@@ -5,11 +5,9 @@ import contextlib
 import pytest
 import torch
 
-from mlfast.ops.dispatch.availability import SIMULATED
+from tests.backends import IS_INTERPRETED
 
 pytest.importorskip("triton")
-
-IS_INTERPRETED = "triton" in SIMULATED
 
 
 @contextlib.contextmanager

@@ -6,8 +6,9 @@ from torch.utils.checkpoint import checkpoint
 
 from mlfast import ops
 from mlfast.ops.conv import cudnn
-from mlfast.ops.conv.arguments import check_convolution, with_activation
-from mlfast.ops.conv.paths import reference
+from mlfast.ops.conv.arguments import check_convolution, with_relu
+from mlfast.ops.conv.reference import reference
+from mlfast.ops.dispatch.plans import forget_plans
 from mlfast.ops.precision import allows_tf32
 from tests.accuracy import assert_near
 from tests.backends import launches
@@ -22,14 +23,17 @@ def flags(**settings):
 def call(channels=3, filters=32, pool="max", stride=1, dtype=torch.float32, images=2):
     input = torch.randn(images, channels, 8, 8, dtype=dtype)
     weight = torch.randn(filters, channels, 3, 3, dtype=dtype, requires_grad=True)
-    options = check_convolution(input, weight, None, stride, 1, 1, 1)
-    return (input, weight, None, None), with_activation(options, input, weight, None, pool, 2)
+    options = check_convolution(2, input, weight, None, stride, 1, 1, 1)
+    return (input, weight, None, None), with_relu(options, input, weight, None, pool, 2)
 
 
 @pytest.fixture(autouse=True)
 def _nothing_timed_and_small_layers(monkeypatch):
     monkeypatch.setattr(cudnn, "_FEWEST_SUMS", 2 * 32 * 8 * 8)
     monkeypatch.setattr(cudnn, "_timed", {})
+    forget_plans()
+    yield
+    forget_plans()
 
 
 @pytest.fixture
@@ -45,8 +49,8 @@ def clock(monkeypatch):
     return times
 
 
-def wins(tensors, options):
-    return cudnn.triton_wins(reference, reference, tensors, options)
+def wins(tensors, options, ours=reference):
+    return cudnn.triton_wins(ours, reference, tensors, options)
 
 
 @pytest.mark.parametrize(
@@ -113,8 +117,8 @@ def test_nothing_is_timed_in_deterministic_mode(clock):
 
 def test_compiled_code_follows_the_rule(clock):
     def if_triton_wins(input, weight):
-        options = check_convolution(input, weight, None, 1, 1, 1, 1)
-        options = with_activation(options, input, weight, None, "max", 2)
+        options = check_convolution(2, input, weight, None, 1, 1, 1, 1)
+        options = with_relu(options, input, weight, None, "max", 2)
         return input * wins((input, weight, None, None), options)
 
     compiled = torch.compile(if_triton_wins, fullgraph=True, dynamic=True, backend="eager")
@@ -129,7 +133,7 @@ def test_a_path_that_runs_out_of_memory_loses(clock):
 
     clock += [SLOW]
     with flags(benchmark=True):
-        assert not cudnn.triton_wins(too_large, reference, *call())
+        assert not wins(*call(), too_large)
 
 
 def test_trials_leave_no_trace(clock):
@@ -148,6 +152,20 @@ def test_trials_leave_no_trace(clock):
     assert len(hook_calls) == 1
     assert torch.equal(weight.grad, hook_calls[0])
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_trials_keep_autograd_on_the_thread_that_plans(clock):
+    seen = []
+
+    def convolve(*arguments):
+        seen.append(torch.autograd.is_multithreading_enabled())
+        return reference(*arguments)
+
+    clock += [FAST, SLOW]
+    with flags(benchmark=True):
+        assert wins(*call(), convolve)
+    assert seen == [False]
+    assert torch.autograd.is_multithreading_enabled()
 
 
 @pytest.mark.gpu

@@ -13,9 +13,11 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
+from mlfast.kernels.epilogue import RELU, Epilogue, Pool
 from mlfast.kernels.gpu import covariance
 from mlfast.kernels.gpu.conv import passes
 from mlfast.kernels.gpu.rbm.gibbs import gibbs
+from mlfast.kernels.sizes import round_up
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 SHARED_MEMORY = 99 << 10  # for one program on sm_86 and sm_89, the least from sm_80 on
@@ -72,6 +74,12 @@ def has_atomics(ptx):
 # Convolution
 
 PRECISIONS = {"f16": (F16, False), "bf16": (BF16, False), "tf32": (F32, True), "ieee": (F32, False)}
+EPILOGUES = {
+    "none": Epilogue(),
+    "relu": Epilogue(RELU),
+    "max": Epilogue(RELU, pool=Pool.MAX),
+    "avg": Epilogue(RELU, pool=Pool.AVERAGE),
+}
 # Each tile at each element size. Activations and layouts take turns.
 LAYERS = [
     ("f16", 3, 32, "avg", torch.channels_last),
@@ -103,12 +111,12 @@ def train(precision, channels, filters, activation, layout, images=6, side=14, k
         )
     )
     bias = torch.empty(filters, dtype=dtype)
-    mask = torch.empty(images, pooled, pooled, filters, dtype=torch.uint8)
-    plan = passes.Plan((1, 1), (0, 0), (size, size), activation, allow_tf32)
+    mask = torch.empty(images, pooled, pooled, round_up(filters, 16), dtype=torch.uint8)
+    plan = passes.Plan((1, 1), (0, 0), (size, size), EPILOGUES[activation], allow_tf32)
     passes.forward(input, weight, bias, sums, plan, out, mask)
     if channels >= 16:
-        passes.gradient_of_sums(out, mask, activation, sums)
-        out, plan = sums, plan._replace(activation="none")
+        passes.gradient_of_sums(out, mask, plan, sums)
+        out, plan = sums, plan._replace(epilogue=Epilogue())
     passes.parameter_gradients(out, mask, input, plan, weight, bias)
 
 
@@ -127,7 +135,7 @@ def test_convolution(layer, binaries, tmp_path):
 def test_the_layers_cover_every_tile():
     def tiles(precision, channels, filters, *_):
         dtype, allow_tf32 = PRECISIONS[precision]
-        plan = passes.Plan((1, 1), (0, 0), (1, 1), "none", allow_tf32)
+        plan = passes.Plan((1, 1), (0, 0), (1, 1), Epilogue(), allow_tf32)
         layer = plan.layer(torch.empty(filters, channels, 1, 1))
         choices = passes.forward_tile, passes.gradient_tile
         return {(choose, choose(layer, dtype), dtype.itemsize, allow_tf32) for choose in choices}
@@ -243,11 +251,11 @@ def test_any_convolution(seed, binaries):
         [draw.tensor(*shape, dtype=dtype, is_written=is_written) for shape in shapes.values()]
         for is_written in (False, True)
     )
-    mask = torch.empty(images, *pooled, filters, dtype=torch.uint8)
-    plan = passes.Plan(stride, padding, size, activation, allow_tf32)
+    mask = torch.empty(images, *pooled, round_up(filters, 16), dtype=torch.uint8)
+    plan = passes.Plan(stride, padding, size, EPILOGUES[activation], allow_tf32)
 
     passes.forward(input, weight, draw.maybe(bias), draw.maybe(sums), plan, out, mask)
-    passes.gradient_of_sums(gradient, mask, activation, d_sums)
+    passes.gradient_of_sums(gradient, mask, plan, d_sums)
     passes.parameter_gradients(gradient, mask, input, plan, d_weight, d_bias)
     if stride == (1, 1):
         passes.input_gradient(sums, weight, plan, d_input)

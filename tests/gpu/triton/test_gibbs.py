@@ -11,9 +11,8 @@ from mlfast import ops
 from mlfast.kernels.gpu.rbm import gibbs as kernel
 from mlfast.kernels.gpu.rbm import tickets
 from mlfast.kernels.gpu.rbm.matrices import split_matrix
-from mlfast.ops.dispatch.availability import SIMULATED
 from tests.accuracy import assert_identical, assert_near
-from tests.backends import on_backend
+from tests.backends import IS_INTERPRETED, on_backend
 from tests.gpu.triton.tensors import spread_out
 
 
@@ -95,7 +94,7 @@ def test_the_parts_of_a_weight_add_up_exactly(device):
     assert_identical(parts.double().sum(0), F.pad(weight.double(), (0, 59, 0, 58)))
 
 
-if "triton" in SIMULATED:
+if IS_INTERPRETED:
 
     @pytest.mark.parametrize("options", [{}, {"units": "potts", "n_states": 5}], ids=str)
     def test_programs_wait_for_all_that_share_their_memory(options, monkeypatch):
