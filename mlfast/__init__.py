@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from mlfast import models, nn, ops
 from mlfast.nn import freeze, fuse, fusion_report
-from mlfast.ops.dispatch.backends import use_backend
+from mlfast.ops.dispatch.requests import use_backend
 from mlfast.storage import load, save
 from mlfast.training import EarlyStopping, History, Trainer, select, split
 

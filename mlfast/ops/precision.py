@@ -1,6 +1,7 @@
 """The precision that ops compute in."""
 
 import contextlib
+import os
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -56,7 +57,9 @@ def full_precision(tensor: Tensor) -> AbstractContextManager[Any]:
 # torch.compile cannot trace the flag. It only chooses a path by it: each path reads it as it runs.
 @constant_when_compiled
 def allows_tf32() -> bool:
-    """Whether torch's flags let a float32 convolution on a GPU round its operands to TF32."""
+    """Whether a float32 convolution on a GPU may round its operands to TF32, as cuDNN's would."""
+    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+        return False
     return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
@@ -64,6 +67,5 @@ def gpu_settings() -> Hashable:
     """The settings of torch that a choice among GPU kernels may depend on."""
     cudnn = torch.backends.cudnn
     is_repeatable = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    is_captured = torch.cuda.is_current_stream_capturing()
     autocast = torch.get_autocast_dtype("cuda")
-    return allows_tf32(), autocast, cudnn.benchmark, is_repeatable, is_captured
+    return allows_tf32(), autocast, cudnn.benchmark, is_repeatable

@@ -3,12 +3,19 @@ import contextlib
 import pytest
 import torch
 
+from mlfast.ops.dispatch import trials
 from tests.gpu.cuda import host
 
 
 @pytest.fixture(scope="session")
 def host_extension(tmp_path_factory):
     return host.build_extension(host.shared_folder(tmp_path_factory))
+
+
+@pytest.fixture
+def nothing_tried(monkeypatch):
+    monkeypatch.setattr(trials, "_passed", set())
+    monkeypatch.setattr(trials, "_failed", set())
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

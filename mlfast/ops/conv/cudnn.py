@@ -117,17 +117,21 @@ def _may_time() -> bool:
     )
 
 
-def triton_wins(ours: Convolution, theirs: Convolution, tensors: Tensors, options: Options) -> bool:
-    """Whether to take `ours`, which must be able to serve the call."""
-    input, weight = tensors[:2]
-    is_traced = torch.compiler.is_compiling() or type(input) is not Tensor
-    if is_traced or not _may_time():
-        return rule_prefers_triton(input, weight, options)
-    case = _case(tensors, options)
-    is_captured = not is_readable(input)
+def _race(ours: Convolution, theirs: Convolution, tensors: Tensors, options: Options) -> bool:
+    case, is_captured = _case(tensors, options), not is_readable(tensors[0])
     if case not in _timed:
         if is_captured:
-            return rule_prefers_triton(input, weight, options)
+            return rule_prefers_triton(*tensors[:2], options)
         _timed[case] = _time(ours, tensors, options), _time(theirs, tensors, options)
     our_times, their_times = _timed[case]
     return our_times.cost(is_captured) < their_times.cost(is_captured)
+
+
+def triton_wins(
+    ours: Convolution, theirs: Convolution, tensors: Tensors, options: Options
+) -> bool | Callable[[], bool]:
+    """Whether to take `ours`, for `choose_kernel`: the rule's answer, or a race to run."""
+    input, weight = tensors[:2]
+    if torch.compiler.is_compiling() or type(input) is not Tensor or not _may_time():
+        return rule_prefers_triton(input, weight, options)
+    return lambda: _race(ours, theirs, tensors, options)

@@ -78,7 +78,7 @@ def _choose_backend(tensors: Tensors, options: Options) -> str | None:
     return choose_kernel(
         op,
         *tensors,
-        wins=lambda: cudnn.triton_wins(_with_kernels, reference, tensors, options),
+        wins=cudnn.triton_wins(_with_kernels, reference, tensors, options),
         obstacle=gpu.obstacle(tensors[0], tensors[3], options),
         gpu="triton",
         gpu_dtypes=gpu.DTYPES,

@@ -1,1 +1,1 @@
-"""How a call reaches a kernel: it is described, its plan is looked up or made, and the plan runs."""
+"""How a call reaches a kernel: it is described, its plan is found or made, and the plan runs."""

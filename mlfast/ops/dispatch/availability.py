@@ -4,7 +4,9 @@ import functools
 import importlib.util
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -36,6 +38,8 @@ def _missing_for_triton(device: torch.device) -> str | None:
         return "it needs compute capability {}.{} or later".format(*_OLDEST_FOR_TRITON)
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler on PATH"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python's headers, as in the package python3-dev"
     return None
 
 

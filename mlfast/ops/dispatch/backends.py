@@ -1,16 +1,17 @@
 """Which implementation serves a call: one of our kernels, or the plain-torch reference."""
 
-import contextlib
 import logging
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from mlfast.ops.dispatch.availability import BACKENDS, GPU_BACKENDS, why_unusable
+from mlfast.ops.dispatch.availability import GPU_BACKENDS, why_unusable
 from mlfast.ops.dispatch.internals import is_traceable_wrapper_subclass, is_transformed
+from mlfast.ops.dispatch.requests import request
+from mlfast.ops.dispatch.trials import why_untrusted
+from mlfast.ops.precision import autocast_dtype
 
 log = logging.getLogger("mlfast")
 
@@ -18,52 +19,14 @@ _FLOATS = (torch.float32, torch.float64)
 _SLOWER = "torch is faster on this shape"
 
 
-class _Request(threading.local):  # torch.compile can guard on this, but not on a ContextVar
-    def __init__(self) -> None:
-        self.backend: str | None = None
-
-
-_request = _Request()
-
-
-@contextlib.contextmanager
-def use_backend(name: str) -> Iterator[None]:
-    """Run this thread's ops on one back end, even where another would be faster.
-
-    Parameters
-    ----------
-    name : {"numba", "triton", "cuda", "reference"}
-        In a process started with `TRITON_INTERPRET=1`, "triton" also serves CPU tensors.
-
-    Raises
-    ------
-    RuntimeError
-        On entry if the back end is not usable, and from any op whose arguments it cannot serve.
-    """
-    if name not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, got {name!r}")
-    if missing := why_unusable(name):
-        raise RuntimeError(f"the {name} back end is not usable: {missing}")
-    previous, _request.backend = _request.backend, name
-    try:
-        yield
-    finally:
-        _request.backend = previous
-
-
-def requested_backend() -> str | None:
-    """The back end that this thread has asked for, if any."""
-    return _request.backend
-
-
 def on_gpu(tensor: Tensor) -> bool:
     """Whether the kernel in question for this tensor is one for a GPU."""
-    return tensor.is_cuda or _request.backend in GPU_BACKENDS
+    return tensor.is_cuda or request.backend in GPU_BACKENDS
 
 
 def has_open_sizes(tensor: Tensor) -> bool:
     """Whether a graph is being made for any size, which a choice by size would narrow."""
-    if not torch.compiler.is_compiling() or _request.backend:
+    if not torch.compiler.is_compiling() or request.backend:
         return False
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
@@ -86,6 +49,21 @@ def _general_obstacle(
     return None
 
 
+def _why_not_by_default(
+    op: str,
+    first: Tensor,
+    backend: str,
+    dtypes: tuple[torch.dtype, ...],
+    wins: bool | Callable[[], bool],
+) -> str | None:
+    """Of a kernel that can run. One for a GPU is checked only if it may be used or timed."""
+    if backend in GPU_BACKENDS and (callable(wins) or wins):
+        dtype = autocast_dtype(first) if autocast_dtype(first) in dtypes else first.dtype
+        if doubt := why_untrusted(op, backend, first.device, dtype):
+            return doubt
+    return None if (wins() if callable(wins) else wins) else _SLOWER
+
+
 def choose_kernel(
     op: str,
     *tensors: Tensor | None,
@@ -101,28 +79,29 @@ def choose_kernel(
     A function for `wins` is asked last, and only if the kernel can run, so it may time it.
 
     An op that has a GPU kernel names its back end in `gpu`. Its `obstacle` and `wins` then speak of
-    that kernel wherever `on_gpu` holds, so that no call pays for the other device's rules.
+    that kernel wherever `on_gpu` holds, so that no call pays for the other device's rules. Unless
+    it was asked for, it must also have passed its trial in `trial_calls.py` on that device.
     """
-    request, present = _request.backend, [tensor for tensor in tensors if tensor is not None]
+    asked, present = request.backend, [tensor for tensor in tensors if tensor is not None]
     backend = "numba"
-    if gpu is not None and (present[0].is_cuda if request is None else request == gpu):
+    if gpu is not None and (present[0].is_cuda if asked is None else asked == gpu):
         backend, dtypes = gpu, gpu_dtypes
 
     reason: str | None
-    if request == "reference":
+    if asked == "reference":
         reason = "it was asked for"
     elif any(tensor.numel() == 0 for tensor in present):
         reason = "there is nothing to compute"
-    elif request is None:
+    elif asked is None:
         reason = (
-            _SLOWER if wins is False else obstacle or _general_obstacle(present, backend, dtypes)
+            (_SLOWER if wins is False else obstacle)
+            or _general_obstacle(present, backend, dtypes)
+            or _why_not_by_default(op, present[0], backend, dtypes, wins)
         )
-        if not reason and not (wins() if callable(wins) else wins):
-            reason = _SLOWER
-    elif request != backend:
-        raise RuntimeError(f"the {request} back end cannot run this {op}: it has no such kernel")
+    elif asked != backend:
+        raise RuntimeError(f"the {asked} back end cannot run this {op}: it has no such kernel")
     elif reason := obstacle or _general_obstacle(present, backend, dtypes):
-        raise RuntimeError(f"the {request} back end cannot run this {op}: {reason}")
+        raise RuntimeError(f"the {asked} back end cannot run this {op}: {reason}")
     if not torch.compiler.is_compiling():
         log.debug("%s: %s", op, f"reference, because {reason}" if reason else backend)
     return None if reason else backend

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from mlfast.kernels.forking import preparing
-from mlfast.ops.dispatch.backends import log, requested_backend
+from mlfast.ops.dispatch.backends import log
 from mlfast.ops.dispatch.internals import dispatch_keys, dispatch_state, is_transformed
+from mlfast.ops.dispatch.requests import request
 from mlfast.ops.precision import gpu_settings
 
 Plan: TypeAlias = Callable[..., Any]
@@ -30,10 +31,18 @@ class _UndescribedError(Exception):
     """No description would cover all that a planner may see of this call."""
 
 
+def _place(tensor: Tensor) -> Hashable:
+    if not tensor.is_cuda:
+        return tensor.device
+    if torch.cuda.is_current_stream_capturing():  # a choice made now could neither time nor check
+        raise _UndescribedError
+    return tensor.device, gpu_settings()
+
+
 def _describe(value: Any) -> Hashable:
     kind = type(value)
     if kind in _PLAIN:
-        place = None if value.is_cpu else (value.device, value.is_cuda and gpu_settings())
+        place = None if value.is_cpu else _place(value)
         layout = value.shape, value.stride(), value.dtype
         return layout, value.requires_grad, dispatch_keys(value), place
     if kind is list:
@@ -47,7 +56,7 @@ def _thread_settings() -> Hashable:
     if is_transformed():
         raise _UndescribedError
     modes = torch.is_grad_enabled(), torch.get_default_dtype(), dispatch_state()
-    return modes, requested_backend(), torch.get_num_threads()
+    return modes, request.backend, torch.get_num_threads()
 
 
 class Plans:
@@ -67,6 +76,8 @@ class Plans:
             pass
         except (_UndescribedError, TypeError, RuntimeError):  # not hashable, or without strides
             description = None
+        if request.is_trial:  # the lock is held by the thread that waits for this one
+            return self._planner(*arguments)
         with preparing:
             plan = self._planner(*arguments)
             if description is not None:

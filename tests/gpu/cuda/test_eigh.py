@@ -103,6 +103,7 @@ def test_size_without_a_kernel_is_refused(kernel_device):
 @pytest.mark.gpu
 def test_allocates_only_its_results():
     matrices = torch.randn(210_000, 3, 3, device="cuda")
+    ops.eigh(matrices[:1])  # the kernel's trial
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
     with launches("cuda") as names:
         results = ops.eigh(matrices)

@@ -50,7 +50,8 @@ def clock(monkeypatch):
 
 
 def wins(tensors, options, ours=reference):
-    return cudnn.triton_wins(ours, reference, tensors, options)
+    verdict = cudnn.triton_wins(ours, reference, tensors, options)
+    return verdict() if callable(verdict) else verdict
 
 
 @pytest.mark.parametrize(
@@ -80,6 +81,13 @@ def test_tf32_follows_both_of_torchs_switches():
     for precision in ("ieee", "tf32"):  # ends on the default
         torch.backends.cudnn.conv.fp32_precision = precision
         assert allows_tf32() == (precision == "tf32")
+
+
+def test_nvidias_variable_overrules_torchs_switches(monkeypatch):
+    with flags(allow_tf32=True):
+        for value, allowed in (("0", False), ("1", True)):
+            monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", value)
+            assert allows_tf32() == wins(*call(64, 64)) == allowed
 
 
 def test_benchmark_times_each_case_once_and_overrules_the_rule(clock):
@@ -174,6 +182,7 @@ def test_rule_and_race_on_a_gpu():
         torch.randn(16, 3, 32, 32, device="cuda"),
         torch.randn(32, 3, 3, 3, device="cuda"),
     )
+    ops.conv2d_relu(input, weight, pool="max")  # the kernels' trial
     with flags(allow_tf32=False), launches("triton") as kernels:
         ops.conv2d_relu(input, weight)
         assert not kernels

@@ -1,8 +1,10 @@
+import copy
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import mlfast
 from mlfast import ops
@@ -198,11 +200,45 @@ def test_compiles_whole_with_dynamic_shapes(device):
     assert "add_shares" in check(placed(sample.tensors, device), sample.options, compiled)
 
 
+class Network(nn.Module):
+    """A chain that is one op, and one with a norm and a residual."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3, padding=1, bias=False)
+        self.norm, self.head = nn.BatchNorm2d(4), nn.Linear(24, 2)
+
+    def forward(self, x):
+        x = F.max_pool2d(self.first(x).relu(), 2)
+        return self.head((self.norm(self.second(x)) + x).relu().flatten(1))
+
+
 def test_frozen_model(device):
-    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU(), torch.nn.MaxPool2d(2))
-    images = torch.randn(2, 3, 6, 8, device=device)
-    with torch.no_grad(), on_backend("triton"):
-        assert_near(mlfast.freeze(model.to(device))(images), model(images))
+    model, images = Network().to(device).eval(), torch.randn(2, 3, 6, 8, device=device)
+    with on_backend("triton") as kernels:
+        out = mlfast.freeze(model)(images)
+    assert kernels == ["convolve_tile"] * 2
+    assert_near(out, model.double()(images.double()))
+
+
+def test_training_through_the_compilers_back_end(device):
+    model, images = Network().to(device), torch.randn(2, 3, 6, 8, device=device)
+    double, cotangent = copy.deepcopy(model).double(), torch.randn(2, 2)
+    with on_backend("triton") as kernels:
+        out = torch.compile(model, backend="mlfast", fullgraph=True)(images)
+        actual = with_gradients(out, dict(model.named_parameters()), cotangent)
+    assert (kernels.count("convolve_tile"), kernels.count("add_shares")) == (3, 2)
+    expected = with_gradients(double(images.double()), dict(double.named_parameters()), cotangent)
+    assert_near(actual, expected)
+    assert_near(model.norm.running_var, double.norm.running_var)
+
+
+@pytest.mark.gpu
+def test_models_on_the_default_path():
+    model, images = Network().cuda().eval(), torch.randn(2, 3, 6, 8, device="cuda")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for fast in (mlfast.freeze(model), torch.compile(model, backend="mlfast")):
+            assert_near(fast(images), model(images))
 
 
 def test_results_repeat(device):

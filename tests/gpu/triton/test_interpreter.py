@@ -7,8 +7,10 @@ import pytest
 from tests.backends import run_python
 
 
-@pytest.mark.parametrize("op", ["conv", "covariance", "gibbs"])
+@pytest.mark.parametrize("op", ["conv", "covariance", "gibbs", "trials"])
 def test_in_the_interpreter(op):
     tests = Path(__file__).with_name(f"test_{op}.py")
-    report = run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", tests, TRITON_INTERPRET=1)
+    report = run_python(
+        "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not gpu", tests, TRITON_INTERPRET=1
+    )
     assert "skipped" not in report.splitlines()[-1]
