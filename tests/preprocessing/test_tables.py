@@ -146,6 +146,8 @@ def test_arrays_in_any_form():
     swapped = masked.astype(">f8").filled(np.nan)[::-1].copy()[::-1]
     for form in (masked, records, swapped):
         np.testing.assert_array_equal(StandardScaler().fit_transform(form), expected)
+    with pytest.raises(ValueError, match="X has masked values"):
+        StandardScaler().fit(list(masked))
 
 
 def test_dates_and_durations_are_seconds():

@@ -9,6 +9,7 @@ import scipy.sparse
 from sklearn.utils.validation import check_array
 from torch import Tensor
 
+from mlfast.arrays import check_unmasked
 from mlfast.preprocessing.tabular.values import pandas
 
 #: Float64 holds every integer up to this one.
@@ -108,6 +109,8 @@ def frame_or_matrix(X: Any) -> tuple[Any, bool]:
     if isinstance(X, Tensor) or scipy.sparse.issparse(X):
         return X, False
     array, is_list = np.asanyarray(X), not isinstance(X, np.ndarray)
+    if is_list:  # whose rows have lost any masks
+        check_unmasked("X", X)
     if array.dtype.names:
         return pandas().DataFrame(array), True
     # NumPy makes text of a list's numbers beside a string, and floats of them beside a float.
