@@ -5,7 +5,6 @@ import mmap
 import threading
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
@@ -17,12 +16,6 @@ _LARGEST_KEPT = 256 << 20
 
 jit(ceil_div)
 jit(round_up)
-
-
-def padded(vector: Tensor, multiple: int, value: float = 0) -> Tensor:
-    """`vector`, contiguous, and filled up to a multiple of this length."""
-    missing = -vector.shape[0] % multiple
-    return (F.pad(vector, (0, missing), value=value) if missing else vector).contiguous()
 
 
 def with_huge_pages(fresh: Tensor) -> Tensor:

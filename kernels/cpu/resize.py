@@ -73,6 +73,6 @@ def resize(images: Tensor, across: Filter, down: Filter) -> Tensor:
         Scratch(torch.uint8, (interleaved, max(height, _BAND), padded)),
         Scratch(torch.uint8, (size[0], padded)),
     )
-    cost = 4 * (rows[0].numel() + interleaved * out[0].numel())
+    cost = 4 * (height * rows.shape[2] + interleaved * size[0] * size[1])
     launch(_resize_image, rows, across, down, out, work, tasks=len(rows), cost=cost)
     return out.view(n, channels, *size)

@@ -2,6 +2,8 @@
 
 import numbers
 import os
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -87,11 +89,15 @@ def is_readable(tensor: Tensor) -> bool:
     return not (is_captured or has_function_transforms() or torch.jit.is_tracing())
 
 
-def check_values(holds: Tensor, message: str) -> None:
+def read_scalars(*scalars: Tensor) -> Sequence[Any]:
+    """As Python's numbers if they can be read, which are many times quicker to compute with."""
+    return [scalar.item() for scalar in scalars] if all(map(is_readable, scalars)) else scalars
+
+
+def check_values(holds: Tensor | bool, message: str) -> None:
     """Require that a boolean scalar is true: now if it can be read, else when the graph runs."""
-    if has_function_transforms() or holds.is_meta:
-        return
-    if not is_readable(holds):
+    if not isinstance(holds, Tensor) or is_readable(holds):
+        if not holds:
+            raise ValueError(message)
+    elif not (has_function_transforms() or holds.is_meta):
         assert_when_run(holds, message)
-    elif not holds:
-        raise ValueError(message)

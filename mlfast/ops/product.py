@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlfast.ops.dispatch.backends import choose_kernel, has_open_sizes, on_gpu
-from mlfast.ops.dispatch.plans import Plan
+from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.dispatch.registry import KernelOp
 from mlfast.ops.precision import autocast_obstacle, full_precision
 
@@ -76,21 +76,45 @@ def _runs_kernel(
     return choose_kernel(op, left, right, origin, bias, wins=wins, obstacle=obstacle, dtypes=dtypes)
 
 
-def product(left: Tensor, right: Tensor, origin: Tensor | None = None) -> Tensor:
-    """`(left - origin) @ right`, for matrices whose shapes fit, by whichever is faster."""
-    if _runs_kernel("product", left, right, origin, None):
-        return _product(left, right, origin, None, False, "numba")
+def _product_in_torch(left: Tensor, right: Tensor, origin: Tensor | None) -> Tensor:
     left = left if origin is None else left - origin
     # A result with short rows is slow in torch.
     return (right.T @ left.T).T if right.shape[1] <= _SHORT_ROW else left @ right
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
-    """`F.linear` of arguments whose shapes fit, and perhaps ReLU, by whichever is faster."""
-    if not _runs_kernel("linear", input, weight, None, bias):
-        out = F.linear(input, weight, bias)
-        return out.relu_() if relu else out
+@planned
+def _multiply(left: Tensor, right: Tensor, origin: Tensor | None) -> Plan:
+    if _runs_kernel("product", left, right, origin, None):
+        return lambda *operands: _product(*operands, None, False, "numba")
+    return _product_in_torch
+
+
+def product(left: Tensor, right: Tensor, origin: Tensor | None = None) -> Tensor:
+    """`(left - origin) @ right`, for matrices whose shapes fit, by whichever is faster."""
+    return _multiply(left, right, origin)
+
+
+def _linear_in_torch(input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
+    out = F.linear(input, weight, bias)
+    return out.relu_() if relu else out
+
+
+def _linear_in_kernel(input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
     if input.ndim == 2:
         return _product(input, weight.T, None, bias, relu, "numba")
     out = _product(input.reshape(-1, input.shape[-1]), weight.T, None, bias, relu, "numba")
     return out.view(*input.shape[:-1], -1)
+
+
+def plan_linear(input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Plan:
+    """The planner of `linear`, for other planners."""
+    is_ours = _runs_kernel("linear", input, weight, None, bias)
+    return _linear_in_kernel if is_ours else _linear_in_torch
+
+
+_linear = planned(plan_linear)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
+    """`F.linear` of arguments whose shapes fit, and perhaps ReLU, by whichever is faster."""
+    return _linear(input, weight, bias, relu)

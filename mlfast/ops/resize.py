@@ -1,13 +1,14 @@
 """Antialiased bilinear resizing, for `mlfast.preprocessing`, which checks the arguments."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mlfast.kernels.resize_filter import WEIGHT_BITS, Filter, triangle_filter
 from mlfast.ops.dispatch.backends import choose_kernel
-
-_KERNEL_WINS_FROM = 1 << 10  # values
+from mlfast.ops.dispatch.plans import Plan, planned
 
 
 def _mix_rows(images: Tensor, taps: Filter) -> Tensor:
@@ -19,21 +20,24 @@ def _mix_rows(images: Tensor, taps: Filter) -> Tensor:
     return total.bitwise_right_shift_(WEIGHT_BITS).clamp_(max=255).byte()
 
 
-def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
-    """Resize (n, channels, height, width) images. uint8 gives Pillow's result, on any device."""
+@planned
+def _resize(images: Tensor, size: tuple[int, int]) -> Plan:
     if images.shape[2:] == size:
-        return images
+        return lambda images, _: images
     if images.is_floating_point():
-        return F.interpolate(images, size, mode="bilinear", antialias=True)
+        return functools.partial(F.interpolate, mode="bilinear", antialias=True)
     (height, width), (new_height, new_width) = images.shape[2:], size
     # Each pass rounds, so their order shows. Pillow 13 begins with the rows if that saves much.
     if width != new_width and height - new_height > 2 * max(width - new_width, 0):
-        return resize(resize(images, (new_height, width)), size)
+        return lambda images, size: resize(resize(images, (new_height, width)), size)
     down, across = map(triangle_filter, images.shape[2:], size)
-    if choose_kernel(
-        "resize", images, wins=images.numel() >= _KERNEL_WINS_FROM, dtypes=(torch.uint8,)
-    ):
-        from mlfast.kernels.cpu import resize as kernel
+    if not choose_kernel("resize", images, dtypes=(torch.uint8,)):
+        return lambda images, _: _mix_rows(_mix_rows(images.mT, across).mT, down)
+    from mlfast.kernels.cpu import resize as kernel
 
-        return kernel.resize(images, across, down)
-    return _mix_rows(_mix_rows(images.mT, across).mT, down)
+    return lambda images, _: kernel.resize(images, across, down)
+
+
+def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
+    """Resize (n, channels, height, width) images. uint8 gives Pillow's result, on any device."""
+    return _resize(images, size)

@@ -92,7 +92,7 @@ interpreted.backward()
 
 def test_forced_backend_raises_if_it_cannot_serve():
     with mlfast.use_backend("numba"):
-        with pytest.raises(RuntimeError, match="a tensor is torch.bfloat16"):
+        with pytest.raises(RuntimeError, match=r"a tensor is torch\.bfloat16"):
             ops.conv2d_relu(torch.randn(1, 4, 5, 5).bfloat16(), torch.randn(4, 4, 3, 3).bfloat16())
         with pytest.raises(RuntimeError, match="function transform"):
             torch.vmap(ops.covariance)(torch.randn(2, 5, 3))
@@ -102,7 +102,8 @@ def test_a_plan_is_made_once_for_each_description():
     planner = mock.Mock(__name__="planner", return_value=lambda *_: None)
     call, x = planned(planner), torch.zeros(2, 3)
     different = [
-        (x, 1), (x, 1.0), (x, [1]), (x.double(), 1), (x.T, 1), (x.T.contiguous(), 1),
+        (x, 1), (x, 1.0), (x, [1]), (x, (1,)), (x, (1.0,)),
+        (x.double(), 1), (x.T, 1), (x.T.contiguous(), 1),
         (x.clone().requires_grad_(), 1), (torch._neg_view(x), 1), (x.to("meta"), 1),
     ]  # fmt: skip
     modes = torch.no_grad(), torch.autocast("cpu"), mlfast.use_backend("numba"), thread_count(5)
@@ -112,6 +113,14 @@ def test_a_plan_is_made_once_for_each_description():
         with mode:
             call(x + 1, 1), call(x + 2, 1)
     assert planner.call_count == len(different) + len(modes)
+
+
+def test_a_description_keeps_no_tensor_and_no_generator():
+    planner = mock.Mock(__name__="planner", return_value=lambda *_: None)
+    call = planned(planner)
+    for _ in range(2):
+        call((torch.zeros(2), [torch.zeros(3)]), torch.Generator())
+    assert planner.call_count == 1
 
 
 def test_fork_after_parallel_work_and_during_a_compilation(tmp_path):

@@ -4,6 +4,7 @@ A layer's state is one bit per unit, in words of 64. The weights are cut into pa
 units, so a chain's fields are one wide vector, to which each active unit adds one row.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -12,9 +13,10 @@ from torch import Tensor
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.gemm.packing import pack_panels
-from mlfast.kernels.cpu.memory import ceil_div, padded
+from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import Vector, lowest_bit, to_bits
-from mlfast.kernels.cpu.threads import Scratch
+from mlfast.kernels.cpu.threads import Scratch, launch
 from mlfast.kernels.cpu.view import View, local, prefetch, strided, vectors
 
 GROUP = 64  # units: the bits of a word, and 8 accumulators with AVX2
@@ -39,9 +41,17 @@ class State(NamedTuple):
     values: View  # (chains, groups * 64), read only where units may lie between 0 and 1
 
 
+@jit
+def _pad_bias(_: int, bias: View, padded: View) -> None:
+    for unit in range(len(padded)):
+        padded[unit] = bias[unit] if unit < len(bias) else -math.inf
+
+
 def padded_bias(bias: Tensor) -> Tensor:
     """`Connections.bias`. The units that fill up the last group are never on."""
-    return padded(bias, GROUP, -torch.inf)
+    padded = temporary(bias, round_up(len(bias), GROUP))
+    launch(_pad_bias, bias, padded, tasks=1, cost=len(padded))
+    return padded
 
 
 def connections(weight: Tensor, bias: Tensor) -> Connections:

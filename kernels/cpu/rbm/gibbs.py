@@ -30,6 +30,7 @@ from mlfast.kernels.cpu.rbm.fields import (
     reset_fields,
     state_scratch,
 )
+from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import Vector, broadcast, from_bits, halves, to_bits, where
 from mlfast.kernels.cpu.threads import BETWEEN_SIGNALS, Scratch, launch
 from mlfast.kernels.cpu.view import View, vectors
@@ -270,7 +271,7 @@ def gibbs(
     settings: Settings,
 ) -> tuple[Tensor, Tensor]:
     """Run chains from `visible`, (chains, n_visible). Returns the last (visible, hidden)."""
-    outputs = visible.new_empty(visible.shape), visible.new_empty(visible.shape[0], weight.shape[1])
+    outputs = temporary(visible, *visible.shape), temporary(visible, len(visible), weight.shape[1])
     mask = None if clamp is None else clamp.view(torch.uint8)
     _run(
         visible,

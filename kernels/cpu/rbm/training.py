@@ -168,8 +168,8 @@ def train(
 ) -> None:
     """Take a step for each batch, and update `chains`, `parameters` and `velocities` if any."""
     weight, visible_bias, hidden_bias = parameters
-    to_visible = connections(weight.T, padded_bias(visible_bias).clone())
-    to_hidden = connections(weight, padded_bias(hidden_bias).clone())
+    to_visible = connections(weight.T, padded_bias(visible_bias))
+    to_hidden = connections(weight, padded_bias(hidden_bias))
     velocity, visible_velocity = to_hidden, torch.zeros_like(to_visible.bias)
     velocity = velocity._replace(bias=torch.zeros_like(to_hidden.bias))  # its weight goes unused
     if velocities:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mlfast.ops.dispatch.backends import choose_kernel
+from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.dispatch.registry import needs_gradient
 from mlfast.ops.precision import working_dtype
 
@@ -27,20 +28,32 @@ def _reference(x: Tensor, numbers: Tensor, is_affine: bool) -> Tensor:
     return torch.where(x.isnan(), third, x.double().clamp(first, second))
 
 
+def _in_blocks(
+    x: Tensor, table: Tensor, is_affine: bool, dtype: torch.dtype
+) -> tuple[Tensor, bool]:
+    if x.numel() <= _BLOCK_VALUES:
+        out = _reference(x, table, is_affine).to(dtype)
+    else:
+        blocks = x.split(max(_BLOCK_VALUES // x.shape[1:].numel(), 1))
+        out = torch.cat([_reference(block, table, is_affine).to(dtype) for block in blocks])
+    return out, bool(x.isinf().any())
+
+
+@planned
+def _map_columns(x: Tensor, *_: object) -> Plan:
+    obstacle = "the data needs a gradient" if needs_gradient(x) else None
+    wins, dtypes = x.numel() >= _KERNEL_WINS_FROM, (torch.float32, torch.float64, torch.uint8)
+    if not choose_kernel("map_columns", x, wins=wins, obstacle=obstacle, dtypes=dtypes):
+        return _in_blocks
+    from mlfast.kernels.cpu.columns.mapping import map_columns
+
+    return map_columns
+
+
 def _map(x: Tensor, numbers: tuple[ArrayLike, ...], is_affine: bool) -> Tensor:
     rows = np.empty((3, x.shape[1]))
     rows[0], rows[1], rows[2] = numbers
-    table, dtype = torch.from_numpy(rows).to(x.device), working_dtype(x)
-    obstacle = "the data needs a gradient" if needs_gradient(x) else None
-    wins, dtypes = x.numel() >= _KERNEL_WINS_FROM, (torch.float32, torch.float64, torch.uint8)
-    if choose_kernel("map_columns", x, wins=wins, obstacle=obstacle, dtypes=dtypes):
-        from mlfast.kernels.cpu.columns.mapping import map_columns
-
-        out, has_inf = map_columns(x, table, is_affine, dtype)
-    else:
-        blocks = x.split(max(_BLOCK_VALUES // x.shape[1:].numel(), 1))
-        parts = [_reference(block, table, is_affine).to(dtype) for block in blocks]
-        out, has_inf = parts[0] if len(parts) == 1 else torch.cat(parts), bool(x.isinf().any())
+    out, has_inf = _map_columns(x, torch.from_numpy(rows).to(x.device), is_affine, working_dtype(x))
     if has_inf:
         raise InfiniteValueError("x must not hold Inf")
     return out

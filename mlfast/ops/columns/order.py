@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mlfast.ops.dispatch.backends import choose_kernel
+from mlfast.ops.dispatch.plans import Plan, planned
 
 _KERNEL_WINS_FROM = 1 << 13  # rows
 _BLOCK_VALUES = 1 << 22  # sorted at a time
@@ -28,7 +29,7 @@ def _sorted_columns(x: Tensor) -> Iterator[Tensor]:
         yield _sort_in_place(block.T.clone(memory_format=torch.contiguous_format))
 
 
-def _select_by_sorting(x: Tensor, ranks: Tensor) -> Tensor:
+def _select_by_sorting(x: Tensor, ranks: Tensor, *_: object) -> Tensor:
     values, first = x.new_empty(ranks.shape), 0
     for rows in _sorted_columns(x):
         own = slice(first, first := first + len(rows))
@@ -66,16 +67,18 @@ def _select_by_sampling(x: Tensor, ranks: Tensor, counts: Tensor) -> Tensor:
     return values
 
 
+@planned
+def _select(x: Tensor, ranks: Tensor, counts: Tensor) -> Plan:
+    has_kernel = choose_kernel("quantiles", x, wins=len(x) >= _KERNEL_WINS_FROM)
+    return _select_by_sampling if has_kernel else _select_by_sorting
+
+
 def quantiles(x: Tensor, fractions: Sequence[float], counts: Tensor) -> Tensor:
     """Return float64 (fractions, d), as `numpy.nanquantile`. `counts` are those of `summarise`."""
     x = x.detach()
     positions = (counts[:, None] - 1).clamp(min=0) * counts.new_tensor(fractions)
     ranks = torch.stack((positions.floor(), positions.ceil()), 2).long()
-    if choose_kernel("quantiles", x, wins=len(x) >= _KERNEL_WINS_FROM):
-        values = _select_by_sampling(x, ranks, counts)
-    else:
-        values = _select_by_sorting(x, ranks)
-    lower, upper = values.double().unbind(2)
+    lower, upper = _select(x, ranks, counts).double().unbind(2)
     return lower.lerp(upper, positions.frac()).T
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mlfast.ops.dispatch.backends import choose_kernel
+from mlfast.ops.dispatch.plans import Plan, planned
 
 _KERNEL_WINS_FROM = 1 << 14  # values
 _LONGEST_ROW = 512  # whose running extremes stay in L1
@@ -51,34 +52,48 @@ def are_close(low: Any, high: Any) -> Any:
     return high - low <= _EPS * abs(low) + _EPS * abs(high)
 
 
+def _reference_extremes(x: Tensor) -> tuple[Tensor, Tensor]:
+    is_missing = x.isnan()
+    return x.masked_fill(is_missing, math.inf).amin(0), x.masked_fill(is_missing, -math.inf).amax(0)
+
+
 def _reference(block: Tensor) -> Summary:
     x, is_present = block.double(), ~block.isnan()
-    low, high = x.where(is_present, math.inf).amin(0), x.where(is_present, -math.inf).amax(0)
+    low, high = _reference_extremes(x)
     count = is_present.sum(0, dtype=torch.float64)
     offsets = (x - low).nansum(0) / count
     variance = (x - (low + offsets)).square_().nansum(0) / count
     return Summary(count, low + offsets, variance, low, high)
 
 
-def summarise(x: Tensor) -> Summary:
-    """Summarise the columns of a float matrix that has rows. The result is on its device."""
-    x = x.detach()
+@planned
+def _summarise(x: Tensor) -> Plan:
     if not choose_kernel("summarise", x, wins=x.numel() >= _KERNEL_WINS_FROM):
-        blocks = x.split(max(_BLOCK_VALUES // x.shape[1], 1))
-        return functools.reduce(Summary.merged, map(_reference, blocks))
+        rows = max(_BLOCK_VALUES // x.shape[1], 1)
+        return lambda x: functools.reduce(Summary.merged, map(_reference, x.split(rows)))
     from mlfast.kernels.cpu.columns.summary import summarise_segments
 
-    return Summary(*summarise_segments(x).unbind()).pooled()
+    return lambda x: Summary(*summarise_segments(x).unbind()).pooled()
+
+
+def summarise(x: Tensor) -> Summary:
+    """Summarise the columns of a float matrix that has rows. The result is on its device."""
+    return _summarise(x.detach())
+
+
+@planned
+def _extremes(x: Tensor) -> Plan:
+    is_large = x.numel() >= _KERNEL_WINS_FROM
+    is_dense = x.is_contiguous() or x.T.is_contiguous()
+    fits = is_dense and len(x) >= _FEWEST_ROWS and x.shape[1] <= _LONGEST_ROW
+    if not (fits and choose_kernel("extremes", x, wins=is_large)):
+        return (lambda x: summarise(x)[-2:]) if is_large else _reference_extremes
+    from mlfast.kernels.cpu.columns import extremes as kernel
+
+    return kernel.extremes
 
 
 def extremes(x: Tensor) -> tuple[Tensor, Tensor]:
     """The minimum and the maximum of `summarise`, which are quicker to find alone."""
-    x = x.detach()
-    is_dense = x.is_contiguous() or x.T.is_contiguous()
-    fits = is_dense and len(x) >= _FEWEST_ROWS and x.shape[1] <= _LONGEST_ROW
-    if not (fits and choose_kernel("extremes", x, wins=x.numel() >= _KERNEL_WINS_FROM)):
-        return summarise(x)[-2:]
-    from mlfast.kernels.cpu.columns import extremes as kernel
-
-    low, high = kernel.extremes(x)
+    low, high = _extremes(x.detach())
     return low.double(), high.double()

@@ -24,7 +24,8 @@ Plan: TypeAlias = Callable[..., Any]
 Planner: TypeAlias = Callable[..., Plan]
 
 _MOST_PLANS = 1024  # for each planner
-_PLAIN = (Tensor, nn.Parameter)
+_PLAIN = {Tensor, nn.Parameter}
+_ATOMS = {int, bool, float, str, type(None)}
 
 
 class _UndescribedError(Exception):
@@ -45,11 +46,13 @@ def _describe(value: Any) -> Hashable:
         place = None if value.is_cpu else _place(value)
         layout = value.shape, value.stride(), value.dtype
         return layout, value.requires_grad, dispatch_keys(value), place
-    if kind is list:
-        return tuple(map(_describe, value))
+    if kind in _ATOMS:
+        return kind, value
+    if isinstance(value, (list, tuple)):
+        return kind, *map(_describe, value)
     if isinstance(value, Tensor):
         raise _UndescribedError
-    return kind, value
+    return kind, value.device if kind is torch.Generator else value
 
 
 def _thread_settings() -> Hashable:

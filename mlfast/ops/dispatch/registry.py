@@ -121,6 +121,22 @@ class KernelOp:
             return self.registered(*arguments)
         return self._call_plans.find(*arguments)(*arguments)
 
+    def within_plan(self) -> Plan:
+        """This op for one plan to call, with arguments whose description follows from its own.
+
+        They then need no second description, which saves a few microseconds.
+        """
+        if torch.compiler.is_compiling():
+            return self.registered
+        found: list[Plan] = []
+
+        def call(*arguments: Any) -> Any:
+            if not found:
+                found.append(self._call_plans.find(*arguments))
+            return found[0](*arguments)
+
+        return call
+
 
 def unplanned(function: Callable[..., Any]) -> Planner:
     """The planner of a kernel that has nothing to work out beforehand."""

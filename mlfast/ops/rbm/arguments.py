@@ -14,8 +14,8 @@ from mlfast.ops.precision import as_dtype, working_dtype
 
 def check_arguments(
     visible: Tensor, weight: Tensor, visible_bias: Tensor, hidden_bias: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Check the arguments. Returns them in working precision, with `visible` as a matrix."""
+) -> None:
+    """Check their types and shapes."""
     check_tensors(
         visible=visible, weight=weight, visible_bias=visible_bias, hidden_bias=hidden_bias
     )
@@ -31,6 +31,12 @@ def check_arguments(
             f"visible must be (..., {weight.shape[0]}) for weight {tuple(weight.shape)}, "
             f"got {tuple(visible.shape)}"
         )
+
+
+def as_operands(
+    visible: Tensor, weight: Tensor, visible_bias: Tensor, hidden_bias: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Checked arguments in working precision, with `visible` as a matrix."""
     dtype = working_dtype(weight)
     rows = visible if visible.ndim == 2 else visible.reshape(-1, weight.shape[0])
     if weight.dtype != dtype:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mlfast.kernels.philox import WORD
 from mlfast.ops.dispatch.backends import choose_kernel
+from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.dispatch.registry import KernelOp, unplanned
 from mlfast.ops.product import linear, product
 from mlfast.ops.rbm.gibbs import gibbs
@@ -35,6 +36,13 @@ _rbm_steps = KernelOp(
     cpu=unplanned(_rbm_steps_cpu),
     fake=lambda *_: None,
 )
+
+
+@planned
+def _has_kernel(data: Tensor, parameters: tuple[Tensor, ...], is_plain: bool) -> Plan:
+    obstacle = None if is_plain else "centred or shared gradients have no kernel"
+    backend = choose_kernel("RBM update", data, *parameters, obstacle=obstacle)
+    return lambda *_: backend is not None
 
 
 @dataclass
@@ -104,10 +112,7 @@ class Ascent:
         if int(rows.min()) < 0 or int(rows.max()) >= len(data):
             raise IndexError(f"the sampler must give rows from 0 to {len(data) - 1}")
         weights = data.new_ones(len(rows)) if weights is None else weights[rows]
-        obstacle = (
-            "centred or shared gradients have no kernel" if self.centered or combine else None
-        )
-        if not choose_kernel("RBM update", data, *self.parameters, obstacle=obstacle):
+        if not _has_kernel(data, self.parameters, not (self.centered or combine)):
             for index, its_weights in zip(rows.split(sizes), weights.split(sizes), strict=True):
                 self._step(data[index], its_weights, chains, steps, lr, combine or (lambda _: None))
             return
@@ -156,7 +161,8 @@ class Ascent:
         slopes[0].sub_(weight, alpha=self.weight_decay)
         for velocity, slope in zip(self.velocities, slopes, strict=False):
             velocity.mul_(self.momentum).add_(slope)
-        torch._foreach_add_(self.parameters, self.velocities or slopes, alpha=lr)
+        for parameter, change in zip(self.parameters, self.velocities or slopes, strict=True):
+            parameter.add_(change, alpha=lr)
 
     def _centre(self, slopes: list[Tensor], means: list[Tensor]) -> None:
         """Turn `slopes` into the gradient for units that are measured from their means."""

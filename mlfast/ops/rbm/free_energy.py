@@ -8,10 +8,11 @@ from mlfast.kernels.sizes import round_up
 from mlfast.ops.checks import is_readable
 from mlfast.ops.dispatch.backends import choose_kernel
 from mlfast.ops.dispatch.internals import is_exporting
+from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.dispatch.registry import KernelOp, needs_gradient, public_op, unplanned
 from mlfast.ops.precision import as_dtype, full_precision
-from mlfast.ops.product import linear, product
-from mlfast.ops.rbm.arguments import check_arguments
+from mlfast.ops.product import plan_linear, product
+from mlfast.ops.rbm.arguments import as_operands, check_arguments
 from mlfast.ops.rbm.units import Units, check_kind, softplus
 
 _USUAL_DENSITY, _BREAK_EVEN_DENSITY = 0.2, 0.45
@@ -66,16 +67,45 @@ _sum_softplus = KernelOp(
 )
 
 
-def _kernel_wins(visible: Tensor, weight: Tensor) -> bool:
-    """It works on 64 hidden units at a time, and gains by skipping zeros."""
-    (rows, _), hidden = visible.shape, weight.shape[1]
-    if not visible.is_cpu or is_exporting() or rows < 256 or rows * weight.numel() < 1 << 22:
+def _is_large(visible: Tensor, weight: Tensor) -> bool:
+    if not visible.is_cpu or is_exporting():
         return False
-    sample = visible[:: rows // 16].detach()
+    rows = visible.shape[0]
+    return rows >= 256 and rows * weight.numel() >= 1 << 22 and weight.shape[0] >= 64
+
+
+def _is_sparse(visible: Tensor, hidden: int) -> bool:
+    """The kernel works on 64 hidden units at a time, and gains by skipping zeros."""
+    sample = visible[:: visible.shape[0] // 16].detach()
     density = (
         int(sample.count_nonzero()) / sample.numel() if is_readable(sample) else _USUAL_DENSITY
     )
-    return density * round_up(hidden, 64) < _BREAK_EVEN_DENSITY * hidden and weight.shape[0] >= 64
+    return density * round_up(hidden, 64) < _BREAK_EVEN_DENSITY * hidden
+
+
+@planned
+def _hidden_part(visible: Tensor, weight: Tensor, hidden_bias: Tensor, wins: bool) -> Plan:
+    if backend := choose_kernel("free_energy", visible, weight, hidden_bias, wins=wins):
+        keep_fields = needs_gradient(visible, weight, hidden_bias)
+        return lambda v, w, c, _: _sum_softplus(v, w, c, keep_fields, backend)[0]
+    linear = plan_linear(visible, weight.T, hidden_bias, False)
+    return lambda v, w, c, _: softplus(linear(v, w.T, c, False)).sum(1)
+
+
+@planned
+def _free_energy(units: str, *tensors: Tensor) -> Plan:
+    check_arguments(*tensors)
+    kind, is_large = Units(check_kind(units)), _is_large(*as_operands(*tensors)[:2])
+
+    def run(_: str, visible: Tensor, weight: Tensor, *biases: Tensor) -> Tensor:
+        rows, w, b, c = as_operands(visible, weight, *biases)
+        wins = is_large and _is_sparse(rows, w.shape[1])  # by its values, so on each call
+        with full_precision(w):
+            energy = kind.bias_energy(rows, b) - _hidden_part(rows, w, c, wins)
+        energy = energy if visible.ndim == 2 else energy.view(visible.shape[:-1])
+        return as_dtype(energy, weight.dtype)
+
+    return run
 
 
 @public_op(
@@ -110,11 +140,4 @@ def free_energy(
     >>> free_energy(torch.ones(3), torch.zeros(3, 2), torch.zeros(3), torch.zeros(2))
     tensor(-1.3863)
     """
-    rows, w, b, c = check_arguments(visible, weight, visible_bias, hidden_bias)
-    with full_precision(w):
-        if backend := choose_kernel("free_energy", rows, w, b, c, wins=_kernel_wins(rows, w)):
-            hidden_part, _ = _sum_softplus(rows, w, c, needs_gradient(rows, w, c), backend)
-        else:
-            hidden_part = softplus(linear(rows, w.T, c)).sum(1)
-        energy = Units(check_kind(units)).bias_energy(rows, b) - hidden_part
-    return as_dtype(energy if visible.ndim == 2 else energy.view(visible.shape[:-1]), weight.dtype)
+    return _free_energy(units, visible, weight, visible_bias, hidden_bias)

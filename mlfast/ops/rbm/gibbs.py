@@ -1,5 +1,7 @@
 """`gibbs`: block Gibbs sampling in a restricted Boltzmann machine."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,14 +10,23 @@ from torch import Tensor
 from mlfast.kernels.gibbs_noise import COUNTERS_PER_DRAW, DRAW, NOISE_BITS
 from mlfast.kernels.philox import WORD, philox
 from mlfast.kernels.sizes import ceil_div
-from mlfast.ops.checks import check_count, check_fits, check_real, check_tensors, check_values
+from mlfast.ops.checks import (
+    check_count,
+    check_fits,
+    check_real,
+    check_tensors,
+    check_values,
+    read_scalars,
+)
 from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
+from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.dispatch.registry import KernelOp, public_op, unplanned
-from mlfast.ops.precision import as_dtype, full_precision
-from mlfast.ops.rbm.arguments import check_arguments
+from mlfast.ops.precision import as_dtype, full_precision, working_dtype
+from mlfast.ops.rbm.arguments import as_operands, check_arguments
 from mlfast.ops.rbm.units import BERNOULLI, Units, check_units
 
 _MOST_STATES_ON_GPU = 1024  # there, each Potts unit compares all the keys of its group
+_MOST_RECORDED_STEPS = 1024  # a recording grows with them, and saves nothing beside so many
 
 
 def draw_seed(like: Tensor, generator: torch.Generator | None) -> Tensor:
@@ -73,6 +84,13 @@ def _gibbs_cpu(*arguments: Any) -> tuple[Tensor, Tensor]:
     return gibbs(*tensors, settings=Settings(steps, kind, n_states))  # type: ignore[misc]
 
 
+def _plan_cpu(*arguments: Any) -> Plan:
+    from mlfast.kernels.cpu.recording import Recording
+
+    *_, steps, _, _ = arguments
+    return Recording(_gibbs_cpu, *arguments) if steps <= _MOST_RECORDED_STEPS else _gibbs_cpu
+
+
 def _gibbs_gpu(*arguments: Any) -> tuple[Tensor, Tensor]:
     from mlfast.kernels.gpu.rbm.gibbs import gibbs
 
@@ -87,19 +105,31 @@ _gibbs = KernelOp(
     "_gibbs",
     "(Tensor visible, Tensor weight, Tensor visible_bias, Tensor hidden_bias, Tensor? clamp, "
     "Tensor? beta, Tensor seed, SymInt steps, str units, SymInt n_states) -> (Tensor, Tensor)",
-    cpu=unplanned(_gibbs_cpu),
+    cpu=_plan_cpu,
     gpu=unplanned(_gibbs_gpu),
     fake=_gibbs_fake,
 )
 
 
-def _check_clamp(clamp: Tensor, visible: Tensor, units: Units) -> Tensor:
-    check_tensors(visible=visible, clamp=clamp)
-    if clamp.dtype != torch.bool or clamp.ndim == 0 or clamp.shape != visible.shape[-clamp.ndim :]:
+def _check_options(visible: Tensor, clamp: Tensor | None, beta: Tensor | None) -> None:
+    check_tensors(visible=visible, clamp=clamp, beta=beta, optional=("clamp", "beta"))
+    if clamp is not None and (
+        clamp.dtype != torch.bool or clamp.ndim == 0 or clamp.shape != visible.shape[-clamp.ndim :]
+    ):
         raise ValueError(
             f"clamp must be a boolean mask of shape {tuple(visible.shape)} "
             f"or ({visible.shape[-1]},), got {clamp.dtype} of shape {tuple(clamp.shape)}"
         )
+    if beta is not None:
+        check_real("beta", beta)
+        if beta.ndim > 0 and beta.shape != visible.shape[:-1]:
+            raise ValueError(
+                f"beta must be a number or have shape {tuple(visible.shape[:-1])}, "
+                f"got {tuple(beta.shape)}"
+            )
+
+
+def _clamp_of_rows(clamp: Tensor, visible: Tensor, units: Units) -> Tensor:
     if units.kind == "potts":
         groups = units.groups(clamp)
         check_values(
@@ -109,21 +139,59 @@ def _check_clamp(clamp: Tensor, visible: Tensor, units: Units) -> Tensor:
     return clamp.expand(visible.shape).reshape(-1, visible.shape[-1])
 
 
-def _check_beta(beta: Tensor | float, visible: Tensor, like: Tensor, units: Units) -> Tensor:
-    beta = like.new_full((), beta) if isinstance(beta, (int, float)) else beta
-    check_tensors(visible=visible, beta=beta)
-    check_real("beta", beta)
-    if beta.ndim > 0 and beta.shape != visible.shape[:-1]:
-        raise ValueError(
-            f"beta must be a number or have shape {tuple(visible.shape[:-1])}, "
-            f"got {tuple(beta.shape)}"
-        )
+def _beta_of_rows(beta: Tensor, visible: Tensor, dtype: torch.dtype, units: Units) -> Tensor:
     is_allowed = beta > 0 if units.kind == "gaussian" else beta >= 0
     check_values(
         (is_allowed & beta.isfinite()).all(),
         "beta must be finite and not negative, nor 0 for Gaussian units",
     )
-    return beta.detach().to(like.dtype).expand(visible.shape[:-1]).reshape(-1)
+    return beta.detach().to(dtype).expand(visible.shape[:-1]).reshape(-1)
+
+
+def _check_parameters(weight: Tensor, visible_bias: Tensor, hidden_bias: Tensor) -> None:
+    """An infinite bias pins a unit, which is fine. Anything that makes a field NaN is not."""
+    w, b, c = read_scalars(weight.sum(), visible_bias.max(), hidden_bias.max())
+    is_defined = (abs(w) < math.inf) & (b <= math.inf) & (c <= math.inf)
+    check_values(is_defined, "weight must be finite, and the biases must not be NaN")
+
+
+@planned
+def _run_chains(
+    tensors: Sequence[Tensor],
+    clamp: Tensor | None,
+    beta: Tensor | None,
+    generator: torch.Generator | None,
+    steps: int,
+    units: str,
+    n_states: int | None,
+) -> Plan:
+    check_arguments(*tensors)
+    _check_options(tensors[0], clamp, beta)
+    rows, w, b, c = as_operands(*tensors)
+    steps, kind = check_count("steps", steps, 1), check_units(units, n_states, w.shape[0])
+    check_fits("the chains' state", rows.shape[0] * sum(w.shape), w)
+    wins = not on_gpu(w) or kind.n_states <= _MOST_STATES_ON_GPU
+    backend = choose_kernel(
+        "gibbs", rows, w, b, c, wins=wins, gpu="triton", gpu_dtypes=(torch.float32,)
+    )
+    kernel = _gibbs.within_plan()
+
+    def run(
+        tensors: Sequence[Tensor], clamp: Any, beta: Any, generator: Any, *_: Any
+    ) -> tuple[Tensor, Tensor]:
+        visible, weight = tensors[:2]
+        rows, w, b, c = as_operands(*[tensor.detach() for tensor in tensors])
+        mask = None if clamp is None else _clamp_of_rows(clamp, visible, kind)
+        betas = None if beta is None else _beta_of_rows(beta, visible, w.dtype, kind)
+        kind.check_values("visible", rows)
+        _check_parameters(w, b, c)
+        arguments = rows, w, b, c, mask, betas, draw_seed(w, generator), steps, *kind
+        v, h = kernel(*arguments, backend) if backend else _reference(*arguments)
+        if visible.ndim != 2:
+            v, h = v.view(visible.shape), h.view(*visible.shape[:-1], w.shape[1])
+        return as_dtype(v, weight.dtype), as_dtype(h, weight.dtype)
+
+    return run
 
 
 @public_op(
@@ -181,25 +249,8 @@ def gibbs(
     >>> v.shape, h.shape
     (torch.Size([5, 6]), torch.Size([5, 4]))
     """
-    rows, w, b, c = (
-        t.detach() for t in check_arguments(visible, weight, visible_bias, hidden_bias)
-    )
-    steps, kind = check_count("steps", steps, 1), check_units(units, n_states, w.shape[0])
-    check_fits("the chains' state", rows.shape[0] * sum(w.shape), w)
-    mask = None if clamp is None else _check_clamp(clamp, visible, kind)
-    betas = None if beta is None else _check_beta(beta, visible, w, kind)
-    kind.check_values("visible", rows)
-    # An infinite bias pins a unit, which is fine. Anything that makes a field NaN is not.
-    total = 0 * w.sum() + torch.cat((b, c)).amax()
-    is_defined = total == total  # `isnan` and a negation take twice as long
-    check_values(is_defined, "weight must be finite, and the biases must not be NaN")
-
-    wins = not on_gpu(w) or kind.n_states <= _MOST_STATES_ON_GPU
-    backend = choose_kernel(
-        "gibbs", rows, w, b, c, wins=wins, gpu="triton", gpu_dtypes=(torch.float32,)
-    )
-    arguments = rows, w, b, c, mask, betas, draw_seed(w, generator), steps, *kind
-    v, h = _gibbs(*arguments, backend) if backend else _reference(*arguments)
-    if visible.ndim != 2:
-        v, h = v.view(visible.shape), h.view(*visible.shape[:-1], w.shape[1])
-    return as_dtype(v, weight.dtype), as_dtype(h, weight.dtype)
+    if isinstance(beta, (int, float)):  # or each value would get a plan of its own
+        check_tensors(weight=weight)
+        beta = weight.new_full((), beta, dtype=working_dtype(weight))
+    tensors = visible, weight, visible_bias, hidden_bias
+    return _run_chains(tensors, clamp, beta, generator, steps, units, n_states)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mlfast.kernels.gibbs_noise import DRAW, NOISE_LEVELS
-from mlfast.ops.checks import check_count, check_values
+from mlfast.ops.checks import check_count, check_values, read_scalars
 
 KINDS = ("bernoulli", "gaussian", "potts")
 _LINEAR_ABOVE = 40  # where softplus(x) = x in float64; torch's default of 20 suits float32 only
@@ -41,13 +41,12 @@ class Units(NamedTuple):
         """Require values that these units can take, or have as their means."""
         if values.numel() == 0:
             return
-        lowest, highest = torch.aminmax(values.detach())
+        lowest, highest = read_scalars(*torch.aminmax(values.detach()))
         if self.kind == "gaussian":
-            check_values(lowest.isfinite() & highest.isfinite(), f"{name} must be finite")
+            check_values((lowest > -math.inf) & (highest < math.inf), f"{name} must be finite")
         elif self.kind == "potts":
-            is_one_hot = (lowest >= -_ROUNDING) & (
-                (self.groups(values.detach()).sum(-1) - 1).abs().amax() < 1e-2
-            )
+            (error,) = read_scalars((self.groups(values.detach()).sum(-1) - 1).abs().amax())
+            is_one_hot = (lowest >= -_ROUNDING) & (error < 1e-2)
             check_values(
                 is_one_hot, f"{name} must be one-hot in groups of n_states for Potts units"
             )
