@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
+from mlfast.kernels.cpu.compiler.unroll import each
 from mlfast.kernels.cpu.functions import normal_cdf, sigmoid
 from mlfast.kernels.cpu.simd import Vector, broadcast, lanes, maximum, minimum, where
-from mlfast.kernels.cpu.target import VECTOR_BITS
+from mlfast.kernels.cpu.target import VECTOR_REGISTERS
 from mlfast.kernels.cpu.view import View, load_part, store_part, vectors
 from mlfast.kernels.epilogue import Activation, Curve, Epilogue, Merge
 
 CLAMP, LEAKY, SIGMOID, SILU, GELU, GELU_TANH, HARDSIGMOID, HARDSWISH = map(int, Curve)
 ADD_BEFORE, ADD_AFTER, MULTIPLY_AFTER = map(int, Merge)
 
-STEP_REGISTERS = 1 if VECTOR_BITS == 512 else 2  # a cache line, where there are registers for it
 _SHUT = -80.0  # below, a sigmoid counts as 0, so that a huge input times it gives 0
 _GELU_LINEAR, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
 
@@ -90,24 +90,29 @@ def scale_and_bias(finish: Finish, first: int, like: Vector) -> tuple[Vector, Ve
     return scale if len(finish.scale) > 0 else broadcast(1, like), bias
 
 
+@jit
+def finish_column(sums: View, residual: View, finish: Finish, out: View, like: Vector) -> None:
+    """`finish_pixels` for as many channels as `like` has lanes, or fewer."""
+    (scale, bias), activation, merge = scale_and_bias(finish, 0, like), finish.activation, finish.merge
+    sums, residual = sums[:, : out.shape[1]], residual[:, : out.shape[1]]
+    for pixel in range(len(out)):
+        value = other = load_part(sums[pixel], len(like)) * scale + bias
+        if len(residual) > 0:
+            other = load_part(residual[pixel], len(like))
+            value = value + other if merge == ADD_BEFORE else value
+        value = activate(value, activation)
+        if merge != ADD_BEFORE:
+            value = value + other if merge == ADD_AFTER else value * other
+        store_part(out[pixel], value)
+
+
 @subroutine
 def finish_pixels(sums: View, residual: View, finish: Finish, out: View) -> None:
     """Fill `out`. All are (pixels, contiguous channels). `residual` may have no pixels."""
-    width, activation, merge = lanes(out, STEP_REGISTERS), finish.activation, finish.merge
-    for first in range(0, out.shape[1], width):
-        source, target = sums[:, first : out.shape[1]], out[:, first:]
-        scale, bias = scale_and_bias(finish, first, load_part(finish.bias, width))
-        if activation.curve == CLAMP and len(residual) == 0 and target.shape[1] >= width:
-            for pixel in range(len(out)):  # the commonest case, in a loop that tests nothing
-                value = vectors(source, width)[pixel, 0] * scale + bias
-                vectors(target, width)[pixel, 0] = clamp(value, activation)
-            continue
-        for pixel in range(len(out)):
-            value = other = load_part(source[pixel], width) * scale + bias
-            if len(residual) > 0:
-                other = load_part(residual[pixel, first : out.shape[1]], width)
-                value = value + other if merge == ADD_BEFORE else value
-            value = activate(value, activation)
-            if merge != ADD_BEFORE:
-                value = value + other if merge == ADD_AFTER else value * other
-            store_part(target[pixel], value)
+    done = 0
+    for registers in each(VECTOR_REGISTERS):
+        width = lanes(out, registers)
+        while out.shape[1] - done > width - lanes(out):
+            parts = sums[:, done:], residual[:, done:], from_channel(finish, done), out[:, done:]
+            finish_column(parts[0], parts[1], parts[2], parts[3], broadcast(0, vectors(out, width)))
+            done += width

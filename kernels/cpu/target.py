@@ -21,6 +21,10 @@ def _vector_bits() -> int:
 
 VECTOR_BITS = _vector_bits()
 
+#: How many registers a kernel treats as one vector, widest first. Six rows of the widest, a row of
+#: factors and one more register must fit: AVX-512 has 32, and the others count as having 16.
+VECTOR_REGISTERS = (4, 2, 1) if VECTOR_BITS == 512 else (2, 1)
+
 #: torch's BLAS, MKL, leaves out AVX-512 on AMD's processors, and reaches half of their peak.
 OUTRUNS_BLAS = (
     VECTOR_BITS == 512 and CPU_NAME.startswith("znver") and torch.backends.mkl.is_available()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mlfast.graph.backend import compile_graph
+from mlfast.graph.watch import Watch
 from mlfast.graph.weights import Weights
 from mlfast.kernels.forking import preparing
 from mlfast.ops.dispatch.internals import compiler_settings, is_capture_failure
@@ -23,14 +24,15 @@ _SETTINGS = {
     "trace_numpy": False,  # it would run NumPy's functions, and draw its numbers, in torch
     "suppress_errors": False,
 }
+_MOST_WATCHED_STARTS = 2  # a module that keeps changing is left to torch's own guards
 _OPAQUE = (type, types.ModuleType, types.FunctionType, types.CodeType, Tensor, str, bytes)
 _MOST_OBJECTS = 1 << 20
 
 _serial_numbers = itertools.count()
 
 
-def _call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return forward(*args, **kwargs)
+def _call(forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return forward(module, *args, **kwargs)
 
 
 def _private_call() -> Callable[..., Any]:
@@ -65,33 +67,45 @@ class Capture:
         self.weights = weights
         self.refusal: str | None = None
         self._compiled: Callable[..., Any] | None = None
+        self._watch: Watch | None = None
+        self._starts = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Capture, (self.weights,)
 
-    def _compile(self, module: nn.Module) -> None:
+    def _is_outdated(self) -> bool:
+        if self.refusal is not None:
+            return False
+        return self._compiled is None or (self._watch is not None and self._watch.has_changed())
+
+    def _start_anew(self, module: nn.Module) -> None:
         if _holds_bounded_deque(module):
             self.refusal = "it holds a deque with a maxlen, which torch.compile gets wrong"
             return
-        backend = functools.partial(compile_graph, weights=self.weights)
-        compiled = torch.compile(_private_call(), backend=backend, fullgraph=True)
-        self._compiled = compiler_settings(**_SETTINGS)(compiled)
+        self._starts += 1
+        watch = Watch(module) if self._starts <= _MOST_WATCHED_STARTS else None
+        compiled = torch.compile(
+            _private_call(),
+            backend=functools.partial(compile_graph, weights=self.weights),
+            fullgraph=True,
+            options=watch and {"guard_filter_fn": watch.keeps},
+        )
+        self._compiled, self._watch = compiler_settings(**_SETTINGS)(compiled), watch
 
-    def run(self, module: nn.Module, forward: Callable[..., Any], *call: Any) -> Any:
-        """Return `forward(module, *args, **kwargs)`, where `call` is `(args, kwargs)`."""
-        args, kwargs = (module, *call[0]), call[1]
-        if self._compiled is None and self.refusal is None:
+    def run(self, forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Return `forward(module, *args, **kwargs)`."""
+        if self._is_outdated():
             with preparing:
-                if self._compiled is None:
-                    self._compile(module)
+                if self._is_outdated():
+                    self._start_anew(module)
         if self._compiled is None or self.refusal is not None:
-            return forward(*args, **kwargs)
+            return forward(module, *args, **kwargs)
         try:
-            return self._compiled(forward, args, kwargs)
+            return self._compiled(forward, module, args, kwargs)
         except Exception as error:
             if not is_capture_failure(error):
                 raise
             reason = _reason(error)
-        result = forward(*args, **kwargs)  # if the input was at fault, this says so
+        result = forward(module, *args, **kwargs)  # if the input was at fault, this says so
         self.refusal = reason
         return result

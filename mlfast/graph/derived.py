@@ -43,7 +43,7 @@ class Derived:
             return self._work_out(sources) if is_constant else self._recipe(*sources)
 
     def _work_out(self, sources: tuple[Tensor, ...]) -> Tensor:
-        key: Any = self._recipe.code, whereabouts(sources), tuple(x.shape for x in sources)
+        key: Any = self._recipe.code, whereabouts(sources)
         if (twin := self._weights.derived.get(key)) is not None:  # in another graph of the model
             self._kept = twin
             return twin.value

@@ -164,8 +164,10 @@ def _dense(chain: op.Chain, dense: op.Dense, destination: Destination) -> Tensor
 def _map(chain: op.Chain, input: Tensor, destination: Destination) -> Tensor:
     axis = chain.axis or layouts.dense_axis(input)
     out, gates = destination(input.shape, axis), None
-    if chain.affines and getattr(chain.affines[0], "is_per_image", False):
-        gates, chain = _dense_pixels(chain.affines[0][1], axis)[:, 0, 0], chain._replace(affines=())
+    match chain.affines:
+        case [op.PerChannel(_, Tensor() | Pin() as factor, Operator.MULTIPLY, int())] if len(factor.shape) == input.ndim and axis == 1 - input.ndim:
+            gates = _dense_pixels(factor, axis)[:, 0, 0].expand(len(input), -1)
+            chain = chain._replace(affines=())
     sink = _sink(chain._replace(axis=axis), None, out, input.shape, Pool.NONE)
     maps.map_pixels(_dense_pixels(input, axis), sink.residual, sink.finish, sink.out, gates)
     return out

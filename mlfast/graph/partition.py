@@ -15,7 +15,7 @@ from mlfast.graph import chains, reading
 from mlfast.graph import operations as op
 from mlfast.graph.operations import Operation
 from mlfast.graph.reading import example, is_in_place, is_size, name_of
-from mlfast.ops.dispatch.internals import is_module_state
+from mlfast.ops.dispatch.internals import is_module_state, log_api_usage
 
 VIEWS = op.View, op.Reshape
 
@@ -87,7 +87,7 @@ def stretches(graph: Graph) -> list[Stretch]:
     operations, state, found = _simplify(graph), module_state(graph), [Stretch()]
     for node in list(graph.nodes):
         operation, stretch = operations[node], found[-1]
-        if node.op in ("placeholder", "get_attr"):
+        if node.op in ("placeholder", "get_attr") or node.target is log_api_usage:
             continue
         if node in state and stretch.reads.isdisjoint(_storages(*node.all_input_nodes)):
             if stretch.operations:

@@ -51,9 +51,9 @@ class _Walk:
             if slot.whole not in self.wholes:
                 whole_shape = shape[0], slot.channels, *shape[2:]
                 self.wholes[slot.whole] = self.destination(slot.whole, whole_shape, axis)
-            whole = self.wholes[slot.whole]
-            if (whole.shape[0], *whole.shape[2:]) == (shape[0], *shape[2:]):
-                return whole[:, slot.first : slot.first + shape[1]]
+            part = self.wholes[slot.whole][:, slot.first : slot.first + shape[1]]
+            if part.shape == tuple(shape):
+                return part
         if len(order := self.steps.axis_orders.get(node, ())) == len(shape):
             result = layouts.permuted_temporary(self.dtype, shape, order)
             if result.stride(axis) == 1:

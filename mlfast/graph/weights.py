@@ -16,7 +16,8 @@ from mlfast.ops.dispatch.internals import copy_on_write, storage_address
 
 def whereabouts(tensors: Sequence[Tensor]) -> Hashable:
     """Changes with any write to these tensors, as long as each has a `Pin`."""
-    return tuple(map(storage_address, tensors)), tuple(map(Tensor.storage_offset, tensors))
+    layouts = [(x.shape, x.stride(), x.storage_offset()) for x in tensors if x.ndim > 1]
+    return *map(storage_address, tensors), *map(Tensor.numel, tensors), *layouts
 
 
 class Pin:
@@ -55,7 +56,7 @@ class Weights:
         storage = weight.untyped_storage()
         if not storage.resizable() or storage.is_shared():
             return None
-        key = whereabouts([weight]), weight.shape, weight.stride(), weight.dtype
+        key = whereabouts([weight]), weight.storage_offset(), weight.stride(), weight.dtype
         if (pin := self._pins.get(key)) is None:
             pin = self._pins[key] = Pin(weight)
         return pin

@@ -31,7 +31,7 @@ class Frozen(Mixin):
         capture = vars(self).get(CAPTURE)  # a slice of a frozen Sequential has none
         if capture is None or is_transformed() or has_global_hooks() or _is_autocast():
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        return capture.run(self, self.original_class.forward, args, kwargs)
+        return capture.run(self.original_class.forward, self, args, kwargs)
 
 
 class FrozenConv(Frozen, FastConv):

@@ -15,30 +15,31 @@ from mlfast.kernels.convolution import Pair, Problem
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.compiler.unroll import each
 from mlfast.kernels.cpu.conv.algorithm import Algorithm, Work
-from mlfast.kernels.cpu.conv.sink import Sink, finish_row, select_channels
+from mlfast.kernels.cpu.conv.sink import Sink, select_channels
 from mlfast.kernels.cpu.conv.staging import padded_copy
 from mlfast.kernels.cpu.conv.strips import Source
+from mlfast.kernels.cpu.epilogue import finish_column
 from mlfast.kernels.cpu.gemm.packing import pack_panels
 from mlfast.kernels.cpu.gemm.tiles import (
     TALL_TILE,
-    WIDEST_REGISTERS,
     Gathered,
     multiply_gathered,
+    tile_height,
     tileable,
 )
 from mlfast.kernels.cpu.maps import as_long_rows, with_dense_channels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
-from mlfast.kernels.cpu.simd import lanes
-from mlfast.kernels.cpu.target import lane_count
+from mlfast.kernels.cpu.simd import Vector, broadcast, lanes
+from mlfast.kernels.cpu.target import CACHE_LINE, VECTOR_REGISTERS, lane_count
 from mlfast.kernels.cpu.team import share_of
 from mlfast.kernels.cpu.threads import Scratch, launch
-from mlfast.kernels.cpu.view import View, address, item_bytes, vectors
+from mlfast.kernels.cpu.view import View, address, item_bytes, prefetch, vectors
 
-_DEPTH = 128  # of one product: a panel this deep stays in L1, and a float32 sum keeps its digits
-_BLOCK_PIXELS = 48  # their sums stay in L1 beside the panel
+import os
+_DEPTH = int(os.environ.get('D',128))  # of one product: a panel this deep stays in L1, and a float32 sum keeps its digits
+_BLOCK_PIXELS = int(os.environ.get('BP',48))  # their sums stay in L1 beside the panel
 _STREAMING_PIXELS = 192  # where each block must fetch the weights anew
 _WEIGHTS_IN_L2 = 1 << 19  # bytes
-TILE_REGISTERS = tuple(count for count in (4, 2, 1) if count <= WIDEST_REGISTERS)
 _NARROW = 16  # channels, below which the taps of a kernel row are worth joining into one
 
 
@@ -102,27 +103,57 @@ def _find_inputs(inputs: View, reach: Reach, first: int, count: int, buffers: _B
 
 
 @jit
-def _multiply_panel(table: View, zeros: View, start: int, panel: View, sums: View) -> None:
-    """`panel` is (taps, channels) and `sums` (pixels,), both of vectors."""
-    taps, channels = panel.shape
-    depth = ceil_div(channels, ceil_div(channels, _DEPTH))
-    taps_at_once = _DEPTH // depth
-    for tap in range(0, max(taps, 1), taps_at_once):
-        for first in range(0, channels, depth):
-            weights = panel[tap : tap + taps_at_once, first : first + depth]
-            upcoming = address(weights[max(len(weights) - 1, 0) :, weights.shape[1] :])
-            lefts = Gathered(table[tap:], zeros, start + first, upcoming)
-            multiply_gathered(lefts, weights, sums, tap + first > 0)
+def _pixels_of(images: View, first: int, count: int) -> View:
+    """Up to `count` pixels from the one numbered `first`, as far as its row goes."""
+    if first < images.shape[2]:  # as where all are one long row
+        return images[0, 0, first : first + count]
+    line, left = first // images.shape[2], first % images.shape[2]
+    return images[line // images.shape[1], line % images.shape[1], left : left + count]
 
 
 @jit
-def _store_block(sums: View, sink: Sink, first: int) -> None:
-    _, rows, columns, _ = sink.out.shape
+def _fetch_pixels(pixels: View) -> None:
+    for pixel in range(len(pixels)):
+        prefetch(pixels[pixel])
+
+
+@jit
+def _finish_tile(sums: View, sink: Sink, first: int, like: Vector) -> None:
     done = 0
     while done < len(sums):
-        line, left = (first + done) // columns, (first + done) % columns
-        finish_row(sums[done:], sink, line // rows, line % rows, left)
-        done += columns - left
+        out = _pixels_of(sink.out, first + done, len(sums) - done)
+        residual = _pixels_of(sink.residual, first + done, len(out)) if len(sink.residual) else out[:0]
+        finish_column(sums[done:], residual, sink.finish, out, like)
+        done += len(out)
+
+
+@jit
+def _multiply_panel(
+    buffers: _Buffers, start: int, panel: View, sums: View, sink: Sink, first: int, count: int
+) -> None:
+    """Compute `count` outputs from `first` on. `panel` is (taps, channels) of vectors.
+
+    Each tile is stored as soon as it is complete, so that the stores drain behind the next one.
+    """
+    (taps, channels), like = panel.shape, broadcast(0, panel)
+    depth = ceil_div(channels, ceil_div(channels, _DEPTH))
+    taps_at_once, totals = _DEPTH // depth, vectors(sums, len(like))[:, 0]
+    for tap in range(0, max(taps, 1), taps_at_once):
+        for channel in range(0, channels, depth):
+            weights, top = panel[tap : tap + taps_at_once, channel : channel + depth], 0
+            upcoming = address(weights[max(len(weights) - 1, 0) :, weights.shape[1] :])
+            is_last = tap + taps_at_once >= taps and channel + depth >= channels
+            while top < count:
+                end = top + tile_height(len(sums) - top)
+                if is_last:
+                    _fetch_pixels(vectors(_pixels_of(sink.out, first + top, end - top), len(like)))
+                    if len(sink.residual) > 0:
+                        _fetch_pixels(vectors(_pixels_of(sink.residual, first + top, end - top), len(like)))
+                lefts = Gathered(buffers.addresses[tap:, top:], buffers.zeros, start + channel, upcoming)
+                multiply_gathered(lefts, weights, totals[top:end], tap + channel > 0)
+                if is_last:
+                    _finish_tile(sums[top : min(end, count)], sink, first + top, like)
+                top, upcoming = end, upcoming + len(weights) * weights.shape[1] * CACHE_LINE
 
 
 @jit
@@ -142,21 +173,14 @@ def _implicit_block(
     for panel in range(first_panel, end_panel):
         group, offset = panel // ceil_div(filters, width), panel % ceil_div(filters, width) * width
         columns, done = min(width, filters - offset), 0
-        for registers in each(TILE_REGISTERS):  # the widest tiles that leave no register idle
-            tile_width = lanes(sums, registers)
+        for registers in each(VECTOR_REGISTERS):  # the widest tiles that leave no register idle
+            tile_width, channel = lanes(sums, registers), group * filters + offset
             if columns - done > tile_width - lanes(sums):
-                _multiply_panel(
-                    buffers.addresses,
-                    buffers.zeros,
-                    group * operands.group_channels,
-                    vectors(weights[panel, :, :, done:], tile_width)[:, :, 0],
-                    vectors(sums[:, done:], tile_width)[:, 0],
-                )
+                factors = vectors(weights[panel, :, :, done:], tile_width)[:, :, 0]
+                sink = select_channels(operands.sink, channel + done, channel + columns)
+                start = group * operands.group_channels
+                _multiply_panel(buffers, start, factors, sums, sink, first, count)
                 done += tile_width
-        channel = group * filters + offset
-        _store_block(
-            sums[:count], select_channels(operands.sink, channel, channel + columns), first
-        )
 
 
 def reach_of(problem: Problem) -> Reach:
@@ -177,7 +201,7 @@ def long_rows(problem: Problem, *images: Tensor) -> tuple[Reach, Sequence[Tensor
 
 def _panel_width(problem: Problem) -> int:
     lanes = lane_count(problem.dtype)
-    return lanes * min(WIDEST_REGISTERS, 1 << (ceil_div(problem.filters, lanes) - 1).bit_length())
+    return lanes * min(VECTOR_REGISTERS[0], 1 << (ceil_div(problem.filters, lanes) - 1).bit_length())
 
 
 def _joins_taps(problem: Problem) -> bool:

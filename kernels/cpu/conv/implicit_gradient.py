@@ -12,7 +12,7 @@ from mlfast.kernels.convolution import Problem
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.compiler.unroll import each
 from mlfast.kernels.cpu.conv.algorithm import GradientAlgorithm, Work
-from mlfast.kernels.cpu.conv.implicit import TILE_REGISTERS, Reach, long_rows
+from mlfast.kernels.cpu.conv.implicit import Reach, long_rows
 from mlfast.kernels.cpu.conv.partials import add_partials, partials_for
 from mlfast.kernels.cpu.conv.strips import Source
 from mlfast.kernels.cpu.copy import clear, copy, copy_stack
@@ -22,7 +22,7 @@ from mlfast.kernels.cpu.maps import with_dense_channels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.simd import lanes
 from mlfast.kernels.cpu.sums import sum_pixels
-from mlfast.kernels.cpu.target import lane_count
+from mlfast.kernels.cpu.target import VECTOR_REGISTERS, lane_count
 from mlfast.kernels.cpu.team import share_of
 from mlfast.kernels.cpu.threads import Scratch, launch
 from mlfast.kernels.cpu.view import View, strided, vectors
@@ -66,7 +66,7 @@ def _stage_run(image: View, reach: Reach, row: int, left: int, staged: View) -> 
 @jit
 def _multiply_slices(buffers: _Buffers, rows: int, depth: int, filters: int, adds: bool) -> None:
     left, sums, done = buffers.inputs.T, buffers.sums[: tileable(rows)], 0
-    for registers in each(TILE_REGISTERS):
+    for registers in each(VECTOR_REGISTERS):
         width = lanes(sums, registers)
         while filters - done > width - lanes(sums):
             right = vectors(buffers.gradient[:depth, done:], width)[:, 0]
@@ -124,7 +124,7 @@ def _divide(problem: Problem) -> tuple[_Block, int, int]:
     lanes = lane_count(problem.dtype)
     block = _Block(
         _even_part(problem.channels, _BLOCK_ROWS // problem.taps, lanes),
-        _even_part(problem.filters, _BLOCK_FILTERS, TILE_REGISTERS[0] * lanes),
+        _even_part(problem.filters, _BLOCK_FILTERS, VECTOR_REGISTERS[0] * lanes),
     )
     blocks = ceil_div(problem.channels, block.channels) * ceil_div(problem.filters, block.filters)
     blocks *= problem.groups

@@ -17,11 +17,10 @@ from mlfast.kernels.cpu.compiler.primitive import Lowering, primitive
 from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.memory import round_up
 from mlfast.kernels.cpu.simd import VectorType, broadcast, coerce, lanes, shuffle, sum_each
-from mlfast.kernels.cpu.target import CACHE_LINE, VECTOR_BITS, lane_count
+from mlfast.kernels.cpu.target import CACHE_LINE, lane_count
 from mlfast.kernels.cpu.view import View, item_bytes, moved, prefetch, strided, vectors
 
 PANEL_REGISTERS = 2
-WIDEST_REGISTERS = 4 if VECTOR_BITS == 512 else 2
 TALL_TILE = 6
 SHORT_TILE = 4  # with tall tiles, covers every even number of rows from 4 up
 DOT_ROWS = 4  # by 3 columns, these too are 12 accumulators
@@ -36,6 +35,12 @@ def panel_width(dtype: torch.dtype) -> int:
 def tileable(rows: int) -> int:
     """The smallest number of rows, at least `rows`, that `multiply` accepts."""
     return round_up(rows, 2) if rows > SHORT_TILE else SHORT_TILE
+
+
+@jit
+def tile_height(rows: int) -> int:
+    """Of the next tile, when this `tileable` number of rows is left."""
+    return TALL_TILE if rows == TALL_TILE or rows >= TALL_TILE + SHORT_TILE else SHORT_TILE
 
 
 @jit
@@ -138,7 +143,7 @@ def _column_of_tiles(row_of: Callable[..., View], fetch: Callable[..., None]) ->
     @jit
     def products(lefts: Any, rights: View, out: View, accumulate: bool) -> None:
         row, rows, step = 0, len(out), 0
-        while rows - row == TALL_TILE or rows - row >= TALL_TILE + SHORT_TILE:
+        while tile_height(rows - row) == TALL_TILE:
             tall(lefts, row, rights, out, accumulate, step)
             row, step = row + TALL_TILE, step + rights.shape[0] * rights.shape[1]
         while row < rows:

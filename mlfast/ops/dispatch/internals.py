@@ -153,7 +153,12 @@ def padding_widths(conv: Any) -> list[int]:
 
 # The compiler
 
+log_api_usage = torch._C._log_api_usage_once  # which torchvision's ops call
 pad = torch._C._nn.pad  # what `F.pad` is in a captured graph
+
+
+#: A number that changes with every change to a dict.
+dict_version = torch._C._dynamo.guards.dict_version
 
 
 def size_hint(size: Any) -> int:
