@@ -48,7 +48,7 @@ def random_layer(draw):
     if kind < 0.25:
         filters = channels = max(channels, 16) // 16 * 16
         groups = channels // draw.choice([1, 1, 1, 4, 8, 16])
-    elif kind < 0.35:
+    elif kind < 0.4:
         size, kernel = (1, draw.choice([100, 500, 5000])), (1, draw.choice([3, 5, 7, 9, 15]))
     geometry = read_geometry(2, kernel, stride, [side // 2 for side in kernel], 1, groups)
     return (

@@ -85,9 +85,12 @@ def activate(x: Vector, activation: Activation) -> Vector:
 @jit
 def scale_and_bias(finish: Finish, first: int, like: Vector) -> tuple[Vector, Vector]:
     """The numbers of as many channels from `first` on as `like` has lanes."""
-    scale = load_part(finish.scale[first:], len(like))
-    bias = load_part(finish.bias[first:], len(like))
-    return scale if len(finish.scale) > 0 else broadcast(1, like), bias
+    scale, bias = broadcast(1, like), broadcast(0, like)
+    if len(finish.scale) > 0:  # a masked load from an absent line's address is very slow
+        scale = load_part(finish.scale[first:], len(like))
+    if len(finish.bias) > 0:
+        bias = load_part(finish.bias[first:], len(like))
+    return scale, bias
 
 
 @jit

@@ -10,7 +10,7 @@ from mlfast.kernels.cpu.maps import count_runs, locate_run, run_length
 from mlfast.kernels.cpu.simd import broadcast, lanes, where
 from mlfast.kernels.cpu.target import VECTOR_BITS
 from mlfast.kernels.cpu.threads import launch
-from mlfast.kernels.cpu.view import View, load_part, store_part
+from mlfast.kernels.cpu.view import View, load_part, store_part, vectors
 
 _REGISTERS = 2 if VECTOR_BITS == 512 else 4  # a window's loops are short, so each step does more
 
@@ -34,7 +34,7 @@ def _pool_run(
         for first in range(0, out.shape[3], lanes(out, _REGISTERS)):
             window = images[image, top:, left:, first:]
             result = broadcast(
-                -math.inf if is_max else 0, load_part(out[0, 0, 0, :0], lanes(out, _REGISTERS))
+                -math.inf if is_max else 0, vectors(out, lanes(out, _REGISTERS))
             )
             for i in range(rows):
                 for j in range(columns):

@@ -17,7 +17,7 @@ from numba.core import cgutils, types
 from numba.extending import models, register_model
 
 from mlfast.kernels.cpu.compiler.primitive import Lowering, define, primitive
-from mlfast.kernels.cpu.target import VECTOR_BITS
+from mlfast.kernels.cpu.target import CPU_FEATURES, VECTOR_BITS
 
 Vector: TypeAlias = Any  # for annotations: vectors exist only in compiled code
 
@@ -349,13 +349,25 @@ def _reduce(operation: Callable[..., Any], vector: VectorType) -> Lowering:
     return vector.scalar, emit
 
 
+# LLVM has no portable instruction for an order that is not constant.
+_X86_PERMUTATIONS = {
+    "float32x16": ("avx512f", "llvm.x86.avx512.permvar.sf.512"),
+    "float32x8": ("avx2", "llvm.x86.avx2.permps"),
+}
+
+
 @primitive
 def permute(vector: VectorType, _: VectorType) -> Lowering:
-    """`permute(vector, order)` has lane `order[i]` of `vector` in lane i."""
+    """`permute(vector, order)` has lane `order[i]`, an int32, of `vector` in lane i."""
 
     def emit(_: Any, builder: Any, value: Any, order: Any) -> Any:
+        feature, name = _X86_PERMUTATIONS.get(str(vector), ("", ""))
+        if CPU_FEATURES.get(feature):
+            signature = ir.FunctionType(value.type, [value.type, order.type])
+            function = cgutils.get_or_insert_function(builder.module, signature, name)
+            return builder.call(function, [value, order])
         result = value
-        for lane in map(cgutils.int32_t, range(vector.lanes)):  # LLVM makes this one instruction
+        for lane in map(cgutils.int32_t, range(vector.lanes)):
             picked = builder.extract_element(value, builder.extract_element(order, lane))
             result = builder.insert_element(result, picked, lane)
         return result

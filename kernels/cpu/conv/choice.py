@@ -14,6 +14,7 @@ from mlfast.kernels.cpu.conv import depthwise, direct, folded, implicit, implici
 from mlfast.kernels.cpu.conv.algorithm import Algorithm, GradientAlgorithm, Work
 from mlfast.kernels.cpu.conv.winograd import forward as winograd
 from mlfast.kernels.cpu.conv.winograd import gradient as winograd_gradient
+from mlfast.kernels.cpu.conv.winograd import signals
 from mlfast.kernels.cpu.target import VECTOR_BITS
 
 Either = TypeVar("Either", Algorithm, GradientAlgorithm)
@@ -23,6 +24,7 @@ FORWARD = (
     depthwise.FORWARD,
     winograd.FORWARD,
     winograd.LEAN,
+    signals.FORWARD,
     direct.FORWARD,
     folded.FORWARD,
 )

@@ -19,18 +19,19 @@ from mlfast.kernels.cpu.conv.implicit import Reach, reach_of
 from mlfast.kernels.cpu.conv.partials import copy_taps
 from mlfast.kernels.cpu.conv.sink import Sink, finish_row
 from mlfast.kernels.cpu.conv.strips import Source
+from mlfast.kernels.cpu.copy import clear, copy
 from mlfast.kernels.cpu.maps import with_dense_channels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.recording import temporary
-from mlfast.kernels.cpu.simd import Vector, broadcast, convert, lane_numbers, lanes, permute
+from mlfast.kernels.cpu.simd import Vector, concatenate, convert, halves, lane_numbers, lanes, permute
 from mlfast.kernels.cpu.sums import add_shares, sum_pixels
-from mlfast.kernels.cpu.target import lane_count
+from mlfast.kernels.cpu.target import VECTOR_REGISTERS, lane_count
 from mlfast.kernels.cpu.team import share_of
 from mlfast.kernels.cpu.threads import Scratch, launch
 from mlfast.kernels.cpu.view import View, local, vectors
 
-_RUN = 8  # outputs of one row that share their inputs: enough sums to hide an addition's latency
-_WIDEST_WINDOW = 7  # its weights, the sums and one input are AVX2's 16 registers
+_RUN = 7  # outputs of one row that share their inputs
+_WIDEST_WINDOW = 7  # its weights, the sums and one input are 15 vectors, which must be in registers
 _TASK_RUNS = 8
 _SHARE_PIXELS = 512
 _MOST_SHARES = 32
@@ -42,25 +43,38 @@ class Window(NamedTuple):
     taps: int
     stride: int
     is_grouped: bool
+    registers: int  # in a vector
 
 
 @jit
-def _lined_up(line: View, first: int, group: int, member: int, is_grouped: bool) -> Vector:
-    """For each channel from `first` on, this member of its group."""
-    values = vectors(line[first:])[0]
-    if not is_grouped:
-        return values
+def _as_it_is(values: Vector, group: int, member: int) -> Vector:
+    return values
+
+
+@jit
+def _line_up(values: Vector, group: int, member: int) -> Vector:
+    """In each lane, this member of the lane's group."""
     return permute(values, (convert(lane_numbers(len(values)), np.int32) & -group) + member)
 
 
 @jit
-def _vector_start(index: int, line: View) -> int:
+def _line_up_pair(values: Vector, group: int, member: int) -> Vector:
+    low, high = halves(values)
+    return concatenate(_line_up(low, group, member), _line_up(high, group, member))
+
+
+_LINE_UPS = _as_it_is, _line_up, _line_up_pair  # by the registers that need one
+
+
+@jit
+def _vector_start(index: int, span: int, channels: int) -> int:
     """The last vector overlaps the one before it, which is faster than masking."""
-    return min(index * lanes(line), len(line) - lanes(line))
+    return min(index * span, channels - span)
 
 
 def _run_of_sums(window: Window) -> Callable[..., None]:
-    taps, stride, is_grouped = window
+    taps, stride, is_grouped, registers = window
+    line_up = _LINE_UPS[is_grouped and registers]
 
     @jit
     def run_of_sums(
@@ -72,25 +86,25 @@ def _run_of_sums(window: Window) -> Callable[..., None]:
             reach.dilation,
             weights.shape[1],
         )
-        step = reach.stride[1] if taps == 1 else 1
+        step, span = reach.stride[1] if taps == 1 else 1, lanes(out, registers)
         first_row, end_row = (
             ceil_div(max(-top, 0), down),
             min(ceil_div(height - top, down), len(weights)),
         )
-        for index in range(ceil_div(channels, lanes(out))):
-            first, sums = _vector_start(index, image[0, 0]), local(vectors(out), _RUN)
+        for index in range(ceil_div(channels, span)):
+            first, sums = _vector_start(index, span, channels), local(vectors(out, span), _RUN)
             for output in unrolled(_RUN):
                 sums[output] = 0
             for i in range(first_row, end_row):
                 row = image[top + i * down]
                 for member in range(group if is_grouped else 1):
                     for j in range(weights.shape[2] if taps == 1 else 1):
-                        factors = vectors(weights[i, member, j:, first:])[:, 0]
+                        factors = vectors(weights[i, member, j:, first:], span)[:, 0]
                         w, start = tuple(factors[tap] for tap in range(taps)), left + j * across
                         for x in unrolled((_RUN - 1) * stride + taps):
                             if 0 <= start + x * step < width:
                                 pixel = row[start + x * step]
-                                value = _lined_up(pixel, first, group, member, is_grouped)
+                                value = line_up(vectors(pixel[first:], span)[0], group, member)
                                 for tap in unrolled(
                                     max(x % stride, x - (_RUN - 1) * stride),
                                     min(taps, x + 1),
@@ -98,7 +112,7 @@ def _run_of_sums(window: Window) -> Callable[..., None]:
                                 ):
                                     sums[(x - tap) // stride] += value * w[tap]
             for output in unrolled(_RUN):
-                vectors(out[output, first:])[0] = sums[output]
+                vectors(out[output, first:], span)[0] = sums[output]
 
     return run_of_sums
 
@@ -140,17 +154,26 @@ def _supports(problem: Problem) -> bool:
 def _window(problem: Problem) -> Window:
     taps, stride = problem.kernel[1], problem.stride[1]
     shares_inputs = stride < taps <= _WIDEST_WINDOW and stride <= 2 and problem.dilation[1] == 1
-    return Window(*((taps, stride) if shares_inputs else (1, 1)), problem.channels > 1)
+    channels, pair = problem.groups * problem.channels, 2 * lane_count(problem.dtype)
+    # Two registers halve the share of the loops around the arithmetic.
+    registers = 2 if VECTOR_REGISTERS[0] > 2 and channels >= pair else 1
+    return Window(*((taps, stride) if shares_inputs else (1, 1)), problem.channels > 1, registers)
+
+
+def _padded_channels(problem: Problem) -> int:
+    span = _window(problem).registers * lane_count(problem.dtype)
+    return round_up(problem.groups * problem.channels, span)
 
 
 def _work(problem: Problem) -> Work:
     (rows, columns), window = problem.out_size, _window(problem)
-    vectors = ceil_div(problem.groups * problem.channels, lane_count(problem.dtype))
+    vectors = _padded_channels(problem) // lane_count(problem.dtype)
     runs = problem.images * rows * ceil_div(columns, _RUN)
     products = runs * _RUN * vectors * problem.taps * problem.channels
     return {
         "products": products,
-        "loads": products * window.stride / max(window.taps, 1),
+        "loads": products * window.stride / window.taps,
+        "permutations": products * window.is_grouped / window.taps,
         "sums": problem.pixels * vectors,
         "runs": runs,
     }
@@ -166,8 +189,7 @@ def _pack(problem: Problem, taps: Tensor) -> Tensor:
 
 def _run(problem: Problem, source: Source, weights: Tensor, sink: Sink) -> None:
     (rows, columns), channels = problem.out_size, weights.shape[3]
-    padded = round_up(channels, lane_count(problem.dtype))
-    sums = Scratch(problem.dtype, (_RUN, padded), skew=0, is_zeroed=False)
+    sums = Scratch(problem.dtype, (_RUN, channels), skew=0, is_zeroed=False)
     inputs = with_dense_channels(source.pixels)
     arguments = Constant(_window(problem)), inputs, weights, reach_of(problem), sink, sums
     tasks = problem.images * rows * ceil_div(columns, _RUN * _TASK_RUNS)
@@ -176,19 +198,20 @@ def _run(problem: Problem, source: Source, weights: Tensor, sink: Sink) -> None:
 
 
 def _row_of_gradients(window: Window) -> Callable[..., None]:
-    taps, stride, is_grouped = window
+    taps, stride, is_grouped, registers = window
+    line_up = _LINE_UPS[is_grouped and registers]
 
     @jit
     def row_of_gradients(row: View, gradient: View, reach: Reach, left: int, out: View) -> None:
         """Add to `out`, (members of a group, kernel columns, whole vectors of channels)."""
         (width, channels), group = row.shape, len(out)
-        step = reach.stride[1] if taps == 1 else 1
-        for index in range(ceil_div(channels, lanes(out))):
-            first, factors = _vector_start(index, row[0]), local(vectors(out), _RUN)
+        step, span = reach.stride[1] if taps == 1 else 1, lanes(out, registers)
+        for index in range(ceil_div(channels, span)):
+            first, factors = _vector_start(index, span, channels), local(vectors(out, span), _RUN)
             for output in unrolled(_RUN):
                 factors[output] = 0
                 if output < len(gradient):
-                    factors[output] = vectors(gradient[output, first:])[0]
+                    factors[output] = vectors(gradient[output, first:], span)[0]
             for member in range(group if is_grouped else 1):
                 for j in range(out.shape[1] if taps == 1 else 1):
                     sums, start = local(factors, taps), left + j * reach.dilation[1]
@@ -197,14 +220,14 @@ def _row_of_gradients(window: Window) -> Callable[..., None]:
                     for x in unrolled((_RUN - 1) * stride + taps):
                         if 0 <= start + x * step < width:
                             pixel = row[start + x * step]
-                            value = _lined_up(pixel, first, group, member, is_grouped)
+                            value = line_up(vectors(pixel[first:], span)[0], group, member)
                             for tap in unrolled(
                                 max(x % stride, x - (_RUN - 1) * stride), min(taps, x + 1), stride
                             ):
                                 if (x - tap) // stride < len(gradient):
                                     sums[tap] += value * factors[(x - tap) // stride]
                     for tap in unrolled(taps):
-                        vectors(out)[member, j + tap, index] += sums[tap]
+                        vectors(out, span)[member, j + tap, index] += sums[tap]
 
     return row_of_gradients
 
@@ -214,11 +237,11 @@ _add_row = specialized(_row_of_gradients)
 
 @jit
 def _depthwise_share(
-    share: int, window: Constant, inputs: View, gradient: View, reach: Reach, out: View, sums: View
+    share: int, window: Constant, span: int, inputs: View, gradient: View, reach: Reach, out: View, sums: View
 ) -> None:
     """`out` is (shares, kernel rows, members, kernel columns, channels), and `sums` one of those."""
     (rows, columns), kernel, stride, padding, dilation = reach
-    runs, totals = ceil_div(columns, _RUN), vectors(sums)
+    runs = ceil_div(columns, _RUN)
     start, end = share_of(len(gradient) * rows * runs, share, len(out))
     for run in range(start, end):
         image, row, left = run // runs // rows, run // runs % rows, run % runs * _RUN
@@ -226,13 +249,13 @@ def _depthwise_share(
             y, x = row * stride[0] - padding[0] + i * dilation[0], left * stride[1] - padding[1]
             if 0 <= y < inputs.shape[1]:
                 _add_row(window, inputs[image, y], gradient[image, row, left:], reach, x, sums[i])
+    channels, last = out.shape[4], sums.shape[3] - span
     for i in range(kernel[0]):
         for member in range(sums.shape[1]):
-            for j in range(kernel[1]):
-                line = out[share, i, member, j]
-                for index in range(totals.shape[3]):
-                    vectors(line[_vector_start(index, line) :])[0] = totals[i, member, j, index]
-                    totals[i, member, j, index] = broadcast(0, totals)
+            totals, target = sums[i, member], out[share, i, member]
+            copy(totals[:, :last], target)
+            copy(totals[:, last:], target[:, channels - span :])
+            clear(totals)
 
 
 def _run_gradient(
@@ -241,10 +264,11 @@ def _run_gradient(
     (rows, columns), group, channels = problem.kernel, problem.channels, inputs.shape[3]
     shares = min(2 * ceil_div(problem.pixels, 2 * _SHARE_PIXELS), _MOST_SHARES)
     partials = temporary(inputs, shares, rows, group, columns, channels)
-    padded = round_up(channels, lane_count(problem.dtype))
-    sums = Scratch(problem.dtype, (rows, group, columns, padded))
+    sums = Scratch(problem.dtype, (rows, group, columns, _padded_channels(problem)))
     inputs, gradient = with_dense_channels(inputs), with_dense_channels(source.pixels)
-    arguments = Constant(_window(problem)), inputs, gradient, reach_of(problem), partials, sums
+    window = _window(problem)
+    span = window.registers * lane_count(problem.dtype)
+    arguments = Constant(window), span, inputs, gradient, reach_of(problem), partials, sums
     launch(
         _depthwise_share,
         *arguments,

@@ -76,7 +76,7 @@ def _convolve(
     else:
         viewed = view(weight.taps)
         key = algorithm.name, viewed.shape, viewed.stride(), viewed.storage_offset()
-        packed = weight.keep((*key, problem.is_mirrored), pack)
+        packed = weight.keep((*key, problem.stride, problem.is_mirrored), pack)
     if algorithm.is_staged:
         algorithm.run(problem, source, packed, sink)
         return

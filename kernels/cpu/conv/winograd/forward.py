@@ -277,7 +277,7 @@ def _run(problem: Problem, source: Source, filters: Filters, sink: Sink) -> None
         layer,
         filters,
         split,
-        hazards.ANY_RANGE if problem.is_gradient else hazards.ACTIVATION_RANGE,
+        hazards.safe_range(problem),
         buffers,
         tiles,
         tasks=split.blocks * split.parts,

@@ -7,6 +7,7 @@ reads only zeros would be noise, which ReLU's gradient then treats as a signal.
 
 from torch import Tensor
 
+from mlfast.kernels.convolution import Problem
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.conv.winograd.transforms import SPAN
 from mlfast.kernels.cpu.functions import magnitude
@@ -20,10 +21,15 @@ UNSAFE = -1
 
 # The largest safe ratio, as a power of two, of a tile's inputs to those of one of its outputs.
 ACTIVATION_RANGE = 10  # leaves errors of about 1e-4 of that output's scale in float32
-ANY_RANGE = 2047  # for gradients, where small values beside large ones are normal and harmless
+_ANY_RANGE = 2047  # for gradients, where small values beside large ones are normal and harmless
 _LEAST_IMPORTANCE = 2.0**-24  # so that a value near overflow shows in any channel
 _ABOVE_ALL = (1 << 63) - 1
 _HEADROOM = 32  # powers of two below overflow, for the transforms' gain and the weights
+
+
+def safe_range(problem: Problem) -> int:
+    """For the inputs of this problem."""
+    return _ANY_RANGE if problem.is_gradient else ACTIVATION_RANGE
 
 
 @jit
@@ -82,6 +88,25 @@ def _extremes(peaks: View) -> tuple[int, int, int]:
 
 
 @jit
+def _may_overflow(peak: int, like: View) -> bool:
+    number = float_format(like)
+    return peak >> number.mantissa_bits >= 2 * number.exponent_bias - _HEADROOM
+
+
+@jit
+def is_unsafe_run(
+    window: View, peaks: View, kernel: int, stride: int, outputs: int, safe_range: int
+) -> bool:
+    """For a tile of a signal, which reads all of `peaks`. An output of zeros makes it unsafe too."""
+    largest = _extremes(peaks)[0]
+    for output in range(outputs if largest > 0 else 0):
+        peak = _extremes(peaks[:, output * stride : output * stride + kernel])[0]
+        if peak == 0 or (largest - peak) >> float_format(window).mantissa_bits >= safe_range:
+            return True
+    return _may_overflow(largest, window)
+
+
+@jit
 def inspect_tile(
     window: View, peaks: View, tile: int, rows: int, columns: int, safe_range: int
 ) -> int:
@@ -91,7 +116,7 @@ def inspect_tile(
     """
     number, kernel = float_format(window), SPAN - tile + 1
     largest, smallest, zero_pixels = _extremes(peaks[:, :SPAN])
-    if largest >> number.mantissa_bits >= 2 * number.exponent_bias - _HEADROOM:
+    if _may_overflow(largest, window):
         return UNSAFE
     if largest == 0:
         return (1 << tile * tile) - 1

@@ -65,7 +65,7 @@ def _both_axes(line: Transform, inputs: int, outputs: int) -> Transform:
 
 
 @jit
-def _input_line(d: View, out: View) -> None:
+def input_line(d: View, out: View) -> None:
     """Bᵀ d."""
     d0, d1, d2, d3, d4, d5 = tuple(d[i] for i in range(SPAN))
     even_p, odd_p = d4 - Q2 * d2, d3 - Q2 * d1
@@ -95,7 +95,7 @@ def _evaluation(terms: int, factors: tuple[float, float, float]) -> Transform:
         out[3], out[4] = at_q * (even_q + Q * odd_q), at_q * (even_q - Q * odd_q)
         out[5] = c[terms - 1]
 
-    return _both_axes(line, terms, SPAN)
+    return line
 
 
 def _transposed_evaluation(terms: int, factors: tuple[float, float, float]) -> Transform:
@@ -115,13 +115,24 @@ def _transposed_evaluation(terms: int, factors: tuple[float, float, float]) -> T
         out[0] += at_0 * m[0]
         out[terms - 1] += m[5]
 
-    return _both_axes(line, SPAN, terms)
+    return line
 
 
-transform_input = _both_axes(_input_line, SPAN, SPAN)
+transform_input = _both_axes(input_line, SPAN, SPAN)
+
+
+def _to_points(terms: int, factors: tuple[float, float, float]) -> Transform:
+    return _both_axes(_evaluation(terms, factors), terms, SPAN)
+
+
+def _from_points(terms: int, factors: tuple[float, float, float]) -> Transform:
+    return _both_axes(_transposed_evaluation(terms, factors), SPAN, terms)
+
 
 # These take the kernel's side, a `Constant`, before their two views.
-transform_filter = specialized(lambda kernel: _evaluation(kernel, _FOR_G))
-transform_output = specialized(lambda kernel: _transposed_evaluation(tile_size(kernel), _FOR_A))
-transform_output_gradient = specialized(lambda kernel: _evaluation(tile_size(kernel), _FOR_A))
-transform_filter_gradient = specialized(lambda kernel: _transposed_evaluation(kernel, _FOR_G))
+transform_filter = specialized(lambda kernel: _to_points(kernel, _FOR_G))
+transform_output = specialized(lambda kernel: _from_points(tile_size(kernel), _FOR_A))
+transform_output_gradient = specialized(lambda kernel: _to_points(tile_size(kernel), _FOR_A))
+transform_filter_gradient = specialized(lambda kernel: _from_points(kernel, _FOR_G))
+filter_line = specialized(lambda kernel: _evaluation(kernel, _FOR_G))
+output_line = specialized(lambda kernel: _transposed_evaluation(tile_size(kernel), _FOR_A))
