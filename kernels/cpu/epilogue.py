@@ -96,7 +96,11 @@ def scale_and_bias(finish: Finish, first: int, like: Vector) -> tuple[Vector, Ve
 @jit
 def finish_column(sums: View, residual: View, finish: Finish, out: View, like: Vector) -> None:
     """`finish_pixels` for as many channels as `like` has lanes, or fewer."""
-    (scale, bias), activation, merge = scale_and_bias(finish, 0, like), finish.activation, finish.merge
+    (scale, bias), activation, merge = (
+        scale_and_bias(finish, 0, like),
+        finish.activation,
+        finish.merge,
+    )
     sums, residual = sums[:, : out.shape[1]], residual[:, : out.shape[1]]
     for pixel in range(len(out)):
         value = other = load_part(sums[pixel], len(like)) * scale + bias

@@ -33,9 +33,7 @@ def _pool_run(
         area = height * across.table[column, 2]
         for first in range(0, out.shape[3], lanes(out, _REGISTERS)):
             window = images[image, top:, left:, first:]
-            result = broadcast(
-                -math.inf if is_max else 0, vectors(out, lanes(out, _REGISTERS))
-            )
+            result = broadcast(-math.inf if is_max else 0, vectors(out, lanes(out, _REGISTERS)))
             for i in range(rows):
                 for j in range(columns):
                     value = load_part(window[i * down.step, j * across.step], len(result))

@@ -165,7 +165,9 @@ def _map(chain: op.Chain, input: Tensor, destination: Destination) -> Tensor:
     axis = chain.axis or layouts.dense_axis(input)
     out, gates = destination(input.shape, axis), None
     match chain.affines:
-        case [op.PerChannel(_, Tensor() | Pin() as factor, Operator.MULTIPLY, int())] if len(factor.shape) == input.ndim and axis == 1 - input.ndim:
+        case [op.PerChannel(_, Tensor() | Pin() as factor, Operator.MULTIPLY, int())] if (
+            len(factor.shape) == input.ndim and axis == 1 - input.ndim
+        ):
             gates = _dense_pixels(factor, axis)[:, 0, 0].expand(len(input), -1)
             chain = chain._replace(affines=())
     sink = _sink(chain._replace(axis=axis), None, out, input.shape, Pool.NONE)

@@ -54,7 +54,11 @@ class Watch:
         elif isinstance(value, dict) and attribute.startswith("_"):
             dictionaries.append(value)
             entry = value.get(key, self)  # a segment checks its tensors' layouts for itself
-            is_covered = guard.guard_type in _OF_DICTIONARIES if key is None else entry is None or isinstance(entry, Tensor)
+            is_covered = (
+                guard.guard_type in _OF_DICTIONARIES
+                if key is None
+                else entry is None or isinstance(entry, Tensor)
+            )
         else:
             is_covered = key is None and _is_immutable(value)
         if is_covered:

@@ -23,7 +23,15 @@ from mlfast.kernels.cpu.copy import clear, copy
 from mlfast.kernels.cpu.maps import with_dense_channels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.recording import temporary
-from mlfast.kernels.cpu.simd import Vector, concatenate, convert, halves, lane_numbers, lanes, permute
+from mlfast.kernels.cpu.simd import (
+    Vector,
+    concatenate,
+    convert,
+    halves,
+    lane_numbers,
+    lanes,
+    permute,
+)
 from mlfast.kernels.cpu.sums import add_shares, sum_pixels
 from mlfast.kernels.cpu.target import VECTOR_REGISTERS, lane_count
 from mlfast.kernels.cpu.team import share_of
@@ -237,7 +245,14 @@ _add_row = specialized(_row_of_gradients)
 
 @jit
 def _depthwise_share(
-    share: int, window: Constant, span: int, inputs: View, gradient: View, reach: Reach, out: View, sums: View
+    share: int,
+    window: Constant,
+    span: int,
+    inputs: View,
+    gradient: View,
+    reach: Reach,
+    out: View,
+    sums: View,
 ) -> None:
     """`out` is (shares, kernel rows, members, kernel columns, channels), and `sums` one of those."""
     (rows, columns), kernel, stride, padding, dilation = reach

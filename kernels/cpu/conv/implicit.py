@@ -35,9 +35,8 @@ from mlfast.kernels.cpu.team import share_of
 from mlfast.kernels.cpu.threads import Scratch, launch
 from mlfast.kernels.cpu.view import View, address, item_bytes, prefetch, vectors
 
-import os
-_DEPTH = int(os.environ.get('D',128))  # of one product: a panel this deep stays in L1, and a float32 sum keeps its digits
-_BLOCK_PIXELS = int(os.environ.get('BP',48))  # their sums stay in L1 beside the panel
+_DEPTH = 128  # of one product: a panel this deep stays in L1, and a float32 sum keeps its digits
+_BLOCK_PIXELS = 48  # their sums stay in L1 beside the panel
 _STREAMING_PIXELS = 192  # where each block must fetch the weights anew
 _WEIGHTS_IN_L2 = 1 << 19  # bytes
 _NARROW = 16  # channels, below which the taps of a kernel row are worth joining into one
@@ -122,7 +121,9 @@ def _finish_tile(sums: View, sink: Sink, first: int, like: Vector) -> None:
     done = 0
     while done < len(sums):
         out = _pixels_of(sink.out, first + done, len(sums) - done)
-        residual = _pixels_of(sink.residual, first + done, len(out)) if len(sink.residual) else out[:0]
+        residual = (
+            _pixels_of(sink.residual, first + done, len(out)) if len(sink.residual) else out[:0]
+        )
         finish_column(sums[done:], residual, sink.finish, out, like)
         done += len(out)
 
@@ -148,8 +149,12 @@ def _multiply_panel(
                 if is_last:
                     _fetch_pixels(vectors(_pixels_of(sink.out, first + top, end - top), len(like)))
                     if len(sink.residual) > 0:
-                        _fetch_pixels(vectors(_pixels_of(sink.residual, first + top, end - top), len(like)))
-                lefts = Gathered(buffers.addresses[tap:, top:], buffers.zeros, start + channel, upcoming)
+                        _fetch_pixels(
+                            vectors(_pixels_of(sink.residual, first + top, end - top), len(like))
+                        )
+                lefts = Gathered(
+                    buffers.addresses[tap:, top:], buffers.zeros, start + channel, upcoming
+                )
                 multiply_gathered(lefts, weights, totals[top:end], tap + channel > 0)
                 if is_last:
                     _finish_tile(sums[top : min(end, count)], sink, first + top, like)
@@ -201,7 +206,9 @@ def long_rows(problem: Problem, *images: Tensor) -> tuple[Reach, Sequence[Tensor
 
 def _panel_width(problem: Problem) -> int:
     lanes = lane_count(problem.dtype)
-    return lanes * min(VECTOR_REGISTERS[0], 1 << (ceil_div(problem.filters, lanes) - 1).bit_length())
+    return lanes * min(
+        VECTOR_REGISTERS[0], 1 << (ceil_div(problem.filters, lanes) - 1).bit_length()
+    )
 
 
 def _joins_taps(problem: Problem) -> bool:

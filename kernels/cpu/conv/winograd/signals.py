@@ -106,7 +106,9 @@ def _signal_strip(
             out = panels(tiles.products)[: tileable(count), point, 0]
             for first in range(0, depth, _DEPTH):
                 weights = filters.transformed[panel, point, first : first + _DEPTH]
-                upcoming = address(weights) + len(weights) * weights.strides[0] * item_bytes(weights)
+                upcoming = address(weights) + len(weights) * weights.strides[0] * item_bytes(
+                    weights
+                )
                 left = Streamed(tiles.inputs[point, :, first:], upcoming)
                 multiply_streamed(left, panels(weights)[:, 0], out, first > 0)
         for at in range(count):
@@ -115,7 +117,10 @@ def _signal_strip(
                 transforms.output_line(size, vectors(tiles.products)[at, :, part], target)
 
     hazards.measure_pixels(used_part(buffers.window), filters.importance, tiles.peaks)
-    reach, kernel = _first_tap(cut, cut.pieces - 1) + (SPAN - 1) * cut.stride + 1, layer.taps.shape[1]
+    reach, kernel = (
+        _first_tap(cut, cut.pieces - 1) + (SPAN - 1) * cut.stride + 1,
+        layer.taps.shape[1],
+    )
     for left in range(0, strip.columns, tile):
         window, peaks = buffers.window[:, left * cut.stride :], tiles.peaks[:, left * cut.stride :]
         outputs = min(tile, strip.columns - left)
@@ -128,7 +133,9 @@ def _signal_strip(
 def _cut(problem: Problem) -> _Cut:
     """The one with the fewest products for each output."""
     kernel, stride = problem.kernel[1], problem.stride[1]
-    cuts = (_Cut(taps, stride * ceil_div(ceil_div(kernel, stride), taps), stride) for taps in (3, 4))
+    cuts = (
+        _Cut(taps, stride * ceil_div(ceil_div(kernel, stride), taps), stride) for taps in (3, 4)
+    )
     return min(cuts, key=lambda cut: cut.pieces / tile_size(cut.taps))
 
 
@@ -178,7 +185,9 @@ def _run(problem: Problem, source: Source, filters: Filters, sink: Sink) -> None
         Scratch(dtype, (1, tileable(tile), panel_count * width), is_zeroed=False),
     )
     arguments = Constant(cut.taps), layer, filters, cut, hazards.safe_range(problem), buffers, tiles
-    launch(_signal_strip, *arguments, tasks=grid.strips, cost=2 * count * filters.transformed.numel())
+    launch(
+        _signal_strip, *arguments, tasks=grid.strips, cost=2 * count * filters.transformed.numel()
+    )
 
 
 FORWARD = Algorithm("signal Winograd", _supports, _work, _pack, _run, is_staged=True)
