@@ -2,7 +2,9 @@
 
 import cmath
 import math
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +15,14 @@ from mlfast.ops import cusolver, eigh_derivatives
 from mlfast.ops.checks import check_fits, check_floating, check_tensors
 from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
 from mlfast.ops.dispatch.internals import is_exporting, is_transformed
+from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.dispatch.registry import KernelOp, needs_gradient, public_op, unplanned
-from mlfast.ops.eigh_derivatives import is_cheap_to_read, with_derivatives
-from mlfast.ops.precision import as_dtype, is_autocast, working_dtype
+from mlfast.ops.eigh_derivatives import is_cheap_to_read, is_last_derivative, with_derivatives
+from mlfast.ops.precision import as_dtype, is_autocast, stand_in, working_dtype
 
-_FEWEST_UNSIGNED_ENTRIES = 1025  # below, LAPACK is done before a kernel has started
+LARGEST_FUSED = 64  # beyond, products across lanes fall out of cache, and torch's are faster
+
+_Solver = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def leading_signs(rows: Tensor) -> Tensor:
@@ -65,18 +70,36 @@ def _solve_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
     return values, vectors.mul_(leading_signs(vectors.mT).mT)
 
 
-def _solve_cpu(a: Tensor, wants_vectors: bool) -> tuple[Tensor, Tensor]:
+def _plan_cpu(a: Tensor, wants_vectors: bool = True) -> _Solver:
     from mlfast.kernels.cpu.eigh.solver import eigh
+    from mlfast.kernels.cpu.recording import Recording
 
-    values, rows = eigh(a, wants_vectors)
-    # A finite matrix that did not converge gets a second chance.
-    if math.isnan(values.sum().item()):
-        unsolved = values[:, 0].isnan()
-        retried_values, vectors = (
-            part.to(a.dtype) for part in _solve_with_torch(a[unsolved].double())
-        )
-        values[unsolved], rows[unsolved] = retried_values, vectors.mT[..., : rows.shape[2]]
-    return values, rows.mT.detach()
+    kernel = Recording(eigh, a, wants_vectors)
+
+    def solve(a: Tensor) -> tuple[Tensor, Tensor]:
+        values, vectors = kernel(a)
+        if math.isnan(values.sum().item()):  # a matrix that did not converge gets a second chance
+            unsolved = values[:, 0].isnan()
+            retried = _solve_with_torch(a[unsolved].double())
+            for result, better in zip(
+                (values, vectors)[: 1 + wants_vectors], retried, strict=False
+            ):
+                result[unsolved] = better.to(a.dtype)
+        return values, vectors
+
+    return solve
+
+
+def _plan_values_cpu(a: Tensor) -> Plan:
+    solve = _plan_cpu(a, wants_vectors=False)
+    return lambda a: solve(a)[0]
+
+
+def _plan_gradient(*arguments: Tensor | None) -> Plan:
+    from mlfast.kernels.cpu.eigh.gradient import eigh_gradient
+    from mlfast.kernels.cpu.recording import Recording
+
+    return Recording(eigh_gradient, *arguments)
 
 
 def _solve_gpu(a: Tensor, wants_vectors: bool) -> tuple[Tensor, Tensor]:
@@ -89,46 +112,60 @@ def _eigh_fake(a: Tensor) -> tuple[Tensor, Tensor]:
     return a.new_empty(a.shape[:-1]), a.new_empty_strided(a.shape, (n * n, 1, n))
 
 
+def _backward(ctx: Any, d_values: Tensor | None, d_vectors: Tensor | None) -> Tensor | None:
+    values, vectors = ctx.saved_tensors
+    if is_last_derivative(ctx) and values.shape[-1] <= LARGEST_FUSED:
+        if d_values is None and d_vectors is None:
+            return None
+        return _eigh_gradient(values, vectors, d_values, d_vectors, "numba")
+    return eigh_derivatives.gradient(values, vectors, d_values, d_vectors)
+
+
+_eigh_gradient = KernelOp(
+    "_eigh_gradient",
+    "(Tensor values, Tensor vectors, Tensor? d_values, Tensor? d_vectors) -> Tensor",
+    cpu=_plan_gradient,
+    fake=lambda _, vectors, *__: vectors.new_empty(vectors.shape),
+)
 _eigh = KernelOp(
     "_eigh",
     "(Tensor a) -> (Tensor, Tensor)",
-    cpu=unplanned(lambda a: _solve_cpu(a, wants_vectors=True)),
+    cpu=_plan_cpu,
     gpu=unplanned(lambda a: _solve_gpu(a, wants_vectors=True)),
     fake=_eigh_fake,
     setup_context=eigh_derivatives.setup_context,
-    backward=eigh_derivatives.backward,
+    backward=_backward,
 )
 _eigvalsh = KernelOp(
     "_eigvalsh",
     "(Tensor a) -> Tensor",
-    cpu=unplanned(lambda a: _solve_cpu(a, wants_vectors=False)[0]),
+    cpu=_plan_values_cpu,
     gpu=unplanned(lambda a: _solve_gpu(a, wants_vectors=False)[0]),
     fake=lambda a: a.new_empty(a.shape[:-1]),
 )
 
 
-def _choose(op: str, a: Tensor, fewest_entries: int = 0) -> str | None:
-    n = a.shape[-1]
-    if on_gpu(a):
-        obstacle = "the matrices are too large" if n > gpu_kernels.LARGEST_MATRIX else None
-        return choose_kernel(op, a, obstacle=obstacle, gpu="cuda")
-    # A group of lanes costs the same however few of them are filled.
-    fills_lanes = not is_exporting() and n <= 256 and a.numel() >= n * n * (n // 12)
-    return choose_kernel(op, a, wins=fills_lanes and a.numel() >= fewest_entries, gpu="cuda")
+def choose_eigensolver(op: str, a: Tensor) -> str | None:
+    """`choose_kernel` for symmetric matrices."""
+    n, obstacle, wins = a.shape[-1], None, True
+    if not on_gpu(a):  # a group of lanes costs the same however few of them are filled
+        wins = not is_exporting() and n <= 256 and a.numel() >= n * n * (n // 12)
+    elif n > gpu_kernels.LARGEST_MATRIX:
+        obstacle = "the matrices are too large"
+    converted = a if a.is_complex() else stand_in(a, working_dtype(a))
+    return choose_kernel(op, converted, wins=wins, obstacle=obstacle, gpu="cuda")
 
 
 def _solve_with_kernel(a: Tensor, backend: str) -> tuple[Tensor, Tensor]:
     if a.ndim == 3:
         return _eigh(a, backend)
     values, vectors = _eigh(a.reshape(-1, *a.shape[-2:]), backend)
-    return values.view(a.shape[:-1]), vectors.mT.view(a.shape).mT
+    return values.view(a.shape[:-1]), vectors.view(a.shape)
 
 
-def unsigned_eigh(a: Tensor) -> tuple[Tensor, Tensor]:
+def unsigned_eigh(a: Tensor, backend: str | None) -> tuple[Tensor, Tensor]:
     """`eigh` with any signs, for checked real matrices that autograd does not follow."""
-    if backend := _choose("eigh", a, _FEWEST_UNSIGNED_ENTRIES):
-        return _solve_with_kernel(a, backend)
-    return _unsigned_with_torch(a)
+    return _solve_with_kernel(a, backend) if backend else _unsigned_with_torch(a)
 
 
 def may_be_differentiated(tensor: Tensor) -> bool:
@@ -144,32 +181,45 @@ def check_square(A: Tensor) -> None:
     check_fits("the eigenproblem", A.numel(), A)
 
 
-def _lower(A: Tensor, UPLO: str) -> Tensor:
-    """Check the arguments. Returns matrices in working precision whose lower triangles count."""
+def _plan_solver(A: Tensor, UPLO: str, wants_vectors: bool) -> Plan:
+    """Check the arguments. The plan returns the values, and the vectors if they are wanted."""
     check_square(A)
     if UPLO not in ("L", "U", "l", "u"):
         raise ValueError(f"UPLO must be 'L' or 'U', got {UPLO!r}")
-    lower = A if UPLO in "Ll" else A.mH
-    if A.is_complex():
-        return lower
-    check_floating("A", A)
-    return as_dtype(lower, working_dtype(A))
+    if not A.is_complex():
+        check_floating("A", A)
+    working = A.dtype if A.is_complex() else working_dtype(A)
+    is_converted_back = working != A.dtype and not is_autocast(A)  # as torch's under autocast
+    is_differentiated, is_torchs = may_be_differentiated(A), A.numel() == 0 or A.is_complex()
+    backend = choose_eigensolver("eigh" if wants_vectors else "eigvalsh", A)
+
+    def solve(a: Tensor) -> tuple[Tensor, ...]:
+        if not (wants_vectors or is_differentiated or a.numel() == 0):
+            return (_values_alone(a, backend),)
+        if backend:
+            return _solve_with_kernel(a, backend)
+        if is_torchs:
+            return _linalg(a).eigh(a)
+        if is_differentiated:
+            return with_derivatives(a, *_solve_with_torch(a.detach()), wants_vectors)
+        return _solve_with_torch(a)
+
+    def plan(A: Tensor, *_: Any) -> tuple[Tensor, ...]:
+        results = solve(as_dtype(A if UPLO in "Ll" else A.mH, working))
+        return tuple(result.to(A.dtype) for result in results) if is_converted_back else results
+
+    return plan
 
 
-def _solve(a: Tensor, uses_vectors: bool = True) -> tuple[Tensor, Tensor]:
-    if backend := _choose("eigh", a):
-        return _solve_with_kernel(a, backend)
-    if a.numel() == 0 or a.is_complex():
-        return _linalg(a).eigh(a)
-    if may_be_differentiated(a):
-        return with_derivatives(a, *_solve_with_torch(a.detach()), uses_vectors)
-    return _solve_with_torch(a)
+def _values_alone(a: Tensor, backend: str | None) -> Tensor:
+    if backend:
+        return _eigvalsh(a.reshape(-1, *a.shape[-2:]), backend).view(a.shape[:-1])
+    lower, factor = _finite_triangles(a)
+    values = _linalg(a).eigvalsh(lower)
+    return values if factor is None else values * factor
 
 
-def _as_result(result: Tensor, A: Tensor) -> Tensor:
-    if result.dtype == A.dtype or A.is_complex() or is_autocast(A):  # as torch's under autocast
-        return result
-    return result.to(A.dtype)
+_solve = planned(_plan_solver)
 
 
 @public_op('(Tensor A, str UPLO="L") -> (Tensor, Tensor)')
@@ -197,21 +247,13 @@ def eigh(A: Tensor, UPLO: str = "L") -> tuple[Tensor, Tensor]:
     >>> eigh(torch.tensor([[2.5, 1.0], [1.0, 2.5]])).eigenvalues
     tensor([1.5000, 3.5000])
     """
-    values, vectors = _solve(_lower(A, UPLO))
-    return torch.return_types.linalg_eigh((_as_result(values, A), _as_result(vectors, A)))  # type: ignore[attr-defined]
+    return torch.return_types.linalg_eigh(_solve(A, UPLO, True))  # type: ignore[attr-defined]
 
 
 @public_op('(Tensor A, str UPLO="L") -> Tensor')
 def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
     """The eigenvalues of `eigh`, at a fraction of its cost where they need no gradient."""
-    a = _lower(A, UPLO)
-    if may_be_differentiated(a) or a.numel() == 0:
-        return _as_result(_solve(a, uses_vectors=False)[0], A)
-    if backend := _choose("eigvalsh", a):
-        return _as_result(_eigvalsh(a.reshape(-1, *a.shape[-2:]), backend).view(a.shape[:-1]), A)
-    lower, factor = _finite_triangles(a)
-    values = _linalg(a).eigvalsh(lower)
-    return _as_result(values if factor is None else values * factor, A)
+    return _solve(A, UPLO, False)[0]
 
 
 @public_op('(Tensor A, str UPLO="L") -> (Tensor, Tensor, Tensor)')

@@ -13,19 +13,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlfast.kernels.eigh_ties import CLOSE, NOISE, REPEATED
 from mlfast.ops.checks import is_readable
-from mlfast.ops.dispatch.internals import Function
+from mlfast.ops.dispatch.internals import Function, derivative_transforms, is_transformed
 from mlfast.ops.precision import full_precision
-
-# Distances in rounding errors.
-_NOISE = 8  # nothing is known of a difference this small
-_REPEATED = 64  # a solver can leave the copies of one eigenvalue this far apart
-_CLOSE = 1000  # dividing by such a gap leaves under three digits
 
 
 def is_cheap_to_read(tensor: Tensor) -> bool:
     """Whether a shortcut may depend on this tensor's values: a GPU would have to be waited for."""
     return tensor.is_cpu and is_readable(tensor)
+
+
+def is_last_derivative(ctx: Any) -> bool:
+    """Whether a CPU kernel may do this backward pass: nothing is going to differentiate it."""
+    return ctx.backend == "numba" and not torch.is_grad_enabled() and not is_transformed()
 
 
 def rounding_errors(values: Tensor, vectors: Tensor) -> Tensor:
@@ -57,7 +58,7 @@ def _ties(values: Tensor, vectors: Tensor, distance: int) -> Tensor:
 
 def _closeness(values: Tensor) -> Tensor:
     """A gap wider than this needs no care, whatever the vectors."""
-    return _CLOSE * torch.finfo(values.dtype).eps * values.abs().amax(-1, keepdim=True)
+    return CLOSE * torch.finfo(values.dtype).eps * values.abs().amax(-1, keepdim=True)
 
 
 def _divide(numerators: Tensor, gaps: Tensor, is_left_out: Tensor) -> Tensor:
@@ -72,7 +73,7 @@ def _zero_without_slope(x: Tensor, condition: Tensor) -> Tensor:
 
 def without_second_derivative_at_ties(gradient: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
     """`gradient`, but with a NaN derivative where eigenvalues are too close for a right one."""
-    has_tie = _ties(values, vectors, _CLOSE).flatten(-2).any(-1)
+    has_tie = _ties(values, vectors, CLOSE).flatten(-2).any(-1)
     return gradient + _zero_without_slope(values.sum(-1), has_tie)[..., None, None]
 
 
@@ -91,11 +92,11 @@ def _rotations_near_ties(
 ) -> Tensor:
     skew, gaps = (turn - turn.mT) / 2, _differences(values)
     widths, blur = gaps.detach().abs(), _larger(rounding_errors(values, vectors))
-    is_pair, is_tied = _off_diagonal(values), widths <= _REPEATED * blur
-    noise = _NOISE * torch.finfo(turn.dtype).eps * _larger(turn.detach().norm(dim=-2))
+    is_pair, is_tied = _off_diagonal(values), widths <= REPEATED * blur
+    noise = NOISE * torch.finfo(turn.dtype).eps * _larger(turn.detach().norm(dim=-2))
     # The function does not change when these two close vectors turn into each other.
     is_flat = is_pair & (skew.abs() <= noise) & (widths <= _closeness(values)[..., None])
-    is_unknown = is_pair & ~is_flat & (widths <= _NOISE * blur)
+    is_unknown = is_pair & ~is_flat & (widths <= NOISE * blur)
     is_zero = is_flat
     if d_values is not None:
         # Of a multiple of the identity, only `V f(λ) Vᵀ` has a derivative, even if f(λ) is 0.
@@ -131,36 +132,36 @@ def _rotations(turn: Tensor, values: Tensor, vectors: Tensor, d_values: Tensor |
 
 
 def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
-    """For `backward`, of a function that returns ascending values and vectors in columns."""
+    """For `gradient`, of a function that returns ascending values and vectors in columns."""
     ctx.save_for_backward(*output)
     ctx.set_materialize_grads(False)
 
 
-def backward(ctx: Any, d_values: Tensor | None, d_vectors: Tensor | None) -> Tensor | None:
+def gradient(
+    values: Tensor, vectors: Tensor, d_values: Tensor | None, d_vectors: Tensor | None
+) -> Tensor | None:
     """The gradient with respect to the matrix."""
     if d_values is None and d_vectors is None:
         return None
-    values, vectors = ctx.saved_tensors
     with full_precision(values):
         if d_vectors is None:
-            gradient = vectors * d_values[..., None, :] @ vectors.mT  # type: ignore[index]
+            result = vectors * d_values[..., None, :] @ vectors.mT  # type: ignore[index]
         else:
             inner = _rotations(vectors.mT @ d_vectors, values, vectors, d_values)
             inner = inner if d_values is None else inner + torch.diag_embed(d_values)
-            gradient = vectors @ inner @ vectors.mT
+            result = vectors @ inner @ vectors.mT
     if torch.is_grad_enabled():
-        return without_second_derivative_at_ties(gradient, values, vectors)
-    return gradient
+        return without_second_derivative_at_ties(result, values, vectors)
+    return result
 
 
 def differentiable(plain: Any, with_jvp: Any) -> Any:
     """Choose between two autograd functions: torch.compile cannot trace one that has `jvp`."""
     if torch.compiler.is_compiling():
         return plain
-    transforms = [level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()]
-    if "Jvp" in [name for name in transforms if name in ("Grad", "Jvp")][1:]:  # torch would give 0
+    if "Jvp" in derivative_transforms()[1:]:  # torch would give 0
         raise NotImplementedError(
-            "a forward-mode derivative of eigh cannot be differentiated: use jacfwd(jacrev(f))"
+            "a forward-mode derivative of this op cannot be differentiated: use jacfwd(jacrev(f))"
         )
     return with_jvp
 
@@ -191,7 +192,8 @@ class _Eigenpairs(torch.autograd.Function):
         d_values, d_vectors = gradients
         if torch.compiler.is_compiling() and not ctx.uses_vectors:  # it passes zeros for None
             d_vectors = None
-        return backward(ctx, d_values, d_vectors), None, None, None
+        values, vectors = ctx.saved_tensors
+        return gradient(values, vectors, d_values, d_vectors), None, None, None
 
 
 class _EigenpairsWithJvp(_Eigenpairs):
@@ -207,7 +209,7 @@ class _EigenpairsWithJvp(_Eigenpairs):
         It is wrong for `V f(λ) Vᵀ`, which gets NaN from the values that the change splits.
         """
         values, vectors = ctx.saved_tensors
-        is_tied = _ties(values, vectors, _REPEATED)
+        is_tied = _ties(values, vectors, REPEATED)
         with full_precision(values):
             change = vectors.mT @ tangents[0] @ vectors
             rotations = _divide(change, _differences(values), is_tied | ~_off_diagonal(values))

@@ -13,11 +13,20 @@ import torch
 from torch import Tensor
 
 from mlfast.ops.checks import check_floating
-from mlfast.ops.dispatch.registry import public_op
-from mlfast.ops.eigh import check_square, eigh, may_be_differentiated, unsigned_eigh
+from mlfast.ops.dispatch.plans import Plan, planned
+from mlfast.ops.dispatch.registry import KernelOp, public_op
+from mlfast.ops.eigh import (
+    LARGEST_FUSED,
+    check_square,
+    choose_eigensolver,
+    eigh,
+    may_be_differentiated,
+    unsigned_eigh,
+)
 from mlfast.ops.eigh_derivatives import (
     differentiable,
     is_cheap_to_read,
+    is_last_derivative,
     rounding_errors,
     with_stored_signature,
     without_second_derivative_at_ties,
@@ -92,7 +101,7 @@ def _weighted(change: Tensor, slopes: Tensor, vectors: Tensor) -> Tensor:
 def _root_derivative(change: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
     """A row of zeros has an infinite slope, which reaches only the entries that it belongs to."""
     eps = torch.finfo(values.dtype).eps
-    if is_cheap_to_read(values) and (values[..., 0] > eps * values[..., -1]).all():
+    if is_cheap_to_read(values) and (values > eps * values.amax(-1, keepdim=True)).all():
         return _weighted(change, _slopes("sqrt", values), vectors)
     slopes = _slopes("sqrt", _lifted(values, vectors))
     is_pole = slopes.isinf()
@@ -105,8 +114,13 @@ def _slopes(name: str, values: Tensor, parameter: float = 0.0) -> Tensor:
     return _FUNCTIONS[name].slopes(values.unsqueeze(-1), values.unsqueeze(-2), parameter)
 
 
-def _derivative(ctx: Any, change: Tensor) -> Tensor:
-    matrix, values, vectors = ctx.saved_tensors
+def _symmetric(matrix: Tensor) -> Tensor:
+    return matrix.lerp(matrix.mT, 0.5)
+
+
+def _derivative(
+    ctx: Any, change: Tensor, matrix: Tensor, values: Tensor, vectors: Tensor
+) -> Tensor:
     is_differentiated = torch.is_grad_enabled() and matrix.requires_grad
     if is_differentiated:  # the saved eigenpairs are constants to autograd
         values, vectors = eigh(matrix)
@@ -138,7 +152,7 @@ class _MatrixFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return _derivative(ctx, gradients[0]), None, None, None, None
+        return _derivative(ctx, gradients[0], *ctx.saved_tensors), None, None, None, None
 
 
 class _MatrixFunctionWithJvp(_MatrixFunction):
@@ -149,22 +163,97 @@ class _MatrixFunctionWithJvp(_MatrixFunction):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-        return _derivative(ctx, tangents[0])
+        return _derivative(ctx, tangents[0], *ctx.saved_tensors)
 
 
-def _apply(name: str, A: Tensor, parameter: float = 0.0) -> Tensor:
+def _plan_fused(a: Tensor, name: str, parameter: float, keeps_vectors: bool) -> Plan:
+    from mlfast.kernels.cpu.eigh.functions import matrix_function
+    from mlfast.kernels.cpu.recording import Recording
+
+    kernel = Recording(matrix_function, a, name, parameter, keeps_vectors)
+
+    def apply(a: Tensor, *_: Any) -> tuple[Tensor, ...]:
+        results = kernel(a)
+        if math.isnan(results[1].sum().item()):  # as in `eigh`, a second chance
+            unsolved = results[1][:, 0].isnan()
+            matrices = _symmetric(a[unsolved].double())
+            pairs = unsigned_eigh(matrices, None)
+            retried = _MatrixFunction.forward(matrices, *pairs, name, parameter), *pairs
+            for result, better in zip(results[: 2 + keeps_vectors], retried, strict=False):
+                result[unsolved] = better.to(a.dtype)
+        return results
+
+    return apply
+
+
+def _plan_gradient(*arguments: Any) -> Plan:
+    from mlfast.kernels.cpu.eigh.functions import function_gradient
+    from mlfast.kernels.cpu.recording import Recording
+
+    return Recording(function_gradient, *arguments)
+
+
+def _fused_fake(a: Tensor, name: str, parameter: float, keeps_vectors: bool) -> tuple[Tensor, ...]:
+    batch, n, _ = a.shape
+    vectors = a.new_empty_strided((batch if keeps_vectors else 0, n, n), (n * n, 1, n))
+    return a.new_empty(a.shape), a.new_empty(batch, n), vectors
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(inputs[0], *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.name, ctx.parameter = inputs[1:3]
+
+
+def _backward(ctx: Any, change: Tensor | None, *_: None) -> Tensor | None:
+    a, values, vectors = ctx.saved_tensors
+    if change is None:
+        return None
+    if is_last_derivative(ctx):
+        return _fused_gradient(change, values, vectors, ctx.name, ctx.parameter, "numba")
+    return _derivative(ctx, _symmetric(change), _symmetric(a), values, vectors)
+
+
+_fused = KernelOp(
+    "_matrix_function",
+    "(Tensor a, str name, float parameter, bool keeps_vectors) -> (Tensor, Tensor, Tensor)",
+    cpu=_plan_fused,
+    fake=_fused_fake,
+    setup_context=_setup_context,
+    backward=_backward,
+)
+_fused_gradient = KernelOp(
+    "_matrix_function_gradient",
+    "(Tensor change, Tensor values, Tensor vectors, str name, float parameter) -> Tensor",
+    cpu=_plan_gradient,
+    fake=lambda change, *_: change.new_empty(change.shape),
+)
+
+
+@planned
+def _apply(name: str, A: Tensor, parameter: float) -> Plan:
     check_square(A)
     check_floating("A", A)
-    matrix = as_dtype(A, working_dtype(A))
-    matrix = matrix.lerp(matrix.mT, 0.5)
-    if matrix.numel() == 0:
-        return matrix.to(A.dtype)
-    if may_be_differentiated(matrix):
+    backend, is_differentiated = choose_eigensolver("eigh", A), may_be_differentiated(A)
+
+    def in_one_kernel(a: Tensor) -> Tensor:
+        batch = a if a.ndim == 3 else a.reshape(-1, *a.shape[-2:])
+        result = _fused(batch, name, parameter, is_differentiated, backend)[0]
+        return result if a.ndim == 3 else result.view(a.shape)
+
+    def in_steps(a: Tensor) -> Tensor:
+        a = _symmetric(a)
+        if a.numel() == 0:
+            return a
+        if not is_differentiated:
+            return _MatrixFunction.forward(a, *unsigned_eigh(a, backend), name, parameter)
         function = differentiable(_MatrixFunction, _MatrixFunctionWithJvp)
-        result = function.apply(matrix, *unsigned_eigh(matrix.detach()), name, parameter)
-    else:
-        result = _MatrixFunction.forward(matrix, *unsigned_eigh(matrix), name, parameter)
-    return as_dtype(result, A.dtype)
+        return function.apply(a, *unsigned_eigh(a.detach(), backend), name, parameter)
+
+    apply = in_one_kernel if backend == "numba" and A.shape[-1] <= LARGEST_FUSED else in_steps
+    working, dtype = working_dtype(A), A.dtype
+    return lambda _, A, __: as_dtype(apply(as_dtype(A, working)), dtype)
 
 
 @public_op("(Tensor A) -> Tensor")
@@ -180,25 +269,25 @@ def sqrtm(A: Tensor) -> Tensor:
     tensor([[2., 0.],
             [0., 3.]])
     """
-    return _apply("sqrt", A)
+    return _apply("sqrt", A, 0.0)
 
 
 @public_op("(Tensor A) -> Tensor")
 def invsqrtm(A: Tensor) -> Tensor:
     """The inverse square root of each positive definite matrix. See `sqrtm`."""
-    return _apply("invsqrt", A)
+    return _apply("invsqrt", A, 0.0)
 
 
 @public_op("(Tensor A) -> Tensor")
 def logm(A: Tensor) -> Tensor:
     """The logarithm of each positive definite matrix. See `sqrtm`."""
-    return _apply("log", A)
+    return _apply("log", A, 0.0)
 
 
 @public_op("(Tensor A) -> Tensor")
 def expm(A: Tensor) -> Tensor:
     """The exponential of each symmetric matrix. See `sqrtm`."""
-    return _apply("exp", A)
+    return _apply("exp", A, 0.0)
 
 
 @public_op("(Tensor A, float min) -> Tensor")

@@ -4,18 +4,29 @@ A problem is solved through its covariance or Gram matrix. If that leaves a vari
 it is solved again: in float64, and then by an SVD.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from mlfast.kernels.gpu import eigh as gpu_kernels
 from mlfast.ops.checks import check_count, check_fits, is_readable
-from mlfast.ops.covariance import Observations, check_observations, moments
+from mlfast.ops.covariance import (
+    Observations,
+    as_one_batch,
+    check_observations,
+    moments,
+    observations,
+)
 from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
 from mlfast.ops.dispatch.internals import is_transformed
+from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.dispatch.registry import KernelOp, needs_gradient, public_op, unplanned
 from mlfast.ops.eigh import eigh, leading_signs
+from mlfast.ops.pca_small import fits_lanes, in_lanes
 from mlfast.ops.pca_svd import by_svd, largest_pairs, moving_pairs, orthonormal_rows
-from mlfast.ops.precision import full_precision, result_dtype, working_dtype
+from mlfast.ops.precision import as_dtype, full_precision, result_dtype, stand_in, working_dtype
 from mlfast.ops.resolution import ACCURACY, is_resolved, squares_error
 
 _Results = tuple[Tensor, Tensor, Tensor]  # components, variances and mean
@@ -92,10 +103,9 @@ def _one_kernel_obstacle(data: Observations) -> str | None:
 
 
 def _in_one_kernel(data: Observations, k: int) -> _Results:
-    *batch, n, d = data.x.shape
+    *batch, _, d = data.x.shape
     components, variances, mean = _small_pca(
-        data.x.reshape(-1, n, d),
-        None if data.shares is None else data.shares.reshape(-1, n),
+        *as_one_batch(data.x, data.shares),
         data.origin().reshape(-1, d),
         data.divisors().reshape(-1),
         k,
@@ -181,11 +191,26 @@ def _needs_svd(data: Observations, variances: Tensor, dtype: torch.dtype) -> Ten
 
 
 def _problems(data: Observations, indices: Tensor) -> Observations:
-    """Some of the problems along the one batch axis, in float64."""
-    x, shares, correction = data
+    """Some of the problems counted across the batch axes, in float64."""
+    x, shares = as_one_batch(data.x, data.shares)
     if len(indices) < len(x):
         x, shares = x.index_select(0, indices), None if shares is None else shares[indices]
-    return Observations(x, shares, correction).double()
+    return Observations(x, shares, data.correction).double()
+
+
+def _solved_again(
+    results: _Results, data: Observations, suspects: Tensor, solve: Callable[..., _Results]
+) -> _Results:
+    """`results`, with those of some problems from `solve(problems, k)` in float64."""
+    if len(suspects) == 0:
+        return results
+    (n, d), k, results = data.x.shape[-2:], results[1].shape[-1], _copies(results, results[1].dtype)
+    # Each piece's backward pass would fill a gradient of the whole batch.
+    is_whole = needs_gradient(data.x, data.shares)
+    for some in suspects.split(len(suspects) if is_whole else max(_RETRIED_VALUES // (n * d), 1)):
+        for result, better in zip(results, solve(_problems(data, some), k), strict=True):
+            result.view(-1, *better.shape[1:]).index_copy_(0, some, better.to(result.dtype))
+    return results
 
 
 def _checked(data: Observations, k: int, dtype: torch.dtype) -> _Results:
@@ -195,23 +220,22 @@ def _checked(data: Observations, k: int, dtype: torch.dtype) -> _Results:
     suspects = _is_suspect(data, variances).nonzero()[:, 0]
     if len(suspects) == 0:
         return results
-    n, d = data.x.shape[-2:]
-    shares = None if data.shares is None else data.shares.reshape(-1, n)
-    data = Observations(data.x.reshape(-1, n, d), shares, data.correction)
-    is_single = variances.dtype == torch.float32
-    if not is_single:
-        suspects = suspects[_needs_svd(_problems(data, suspects), variances[suspects], dtype)]
-    if len(suspects) == 0:
-        return results
-    results = _copies(results, variances.dtype)
-    # Each piece's backward pass would fill a gradient of the whole batch.
-    size = len(suspects) if needs_gradient(data.x, shares) else max(_RETRIED_VALUES // (n * d), 1)
-    for some in suspects.split(size):
-        problems = _problems(data, some)
-        solved = _checked(problems, k, dtype) if is_single else by_svd(problems, k)
-        for result, better in zip(results, solved, strict=True):
-            result.view(-1, *better.shape[1:]).index_copy_(0, some, better.to(result.dtype))
-    return results
+    if variances.dtype == torch.float32:
+        return _solved_again(results, data, suspects, lambda some, k: _checked(some, k, dtype))
+    suspects = suspects[_needs_svd(_problems(data, suspects), variances[suspects], dtype)]
+    return _solved_again(results, data, suspects, by_svd)
+
+
+def _checked_in_lanes(data: Observations, k: int) -> _Results:
+    *batch, _, d = data.x.shape
+    x = as_dtype(data.x, working_dtype(data.x))
+    components, variances, mean, is_lost = in_lanes(*as_one_batch(x, data.shares), k)
+    if x.ndim != 3:
+        components, variances = components.view(*batch, k, d), variances.view(*batch, k)
+        mean = mean.view(*batch, d)
+    if not is_lost.sum().item():
+        return components, variances, mean
+    return _solved_again((components, variances, mean), data, is_lost.nonzero()[:, 0], by_svd)
 
 
 def _copies(results: _Results, dtype: torch.dtype) -> _Results:
@@ -233,8 +257,22 @@ def _solve(data: Observations, k: int) -> _Results:
     return (_in_own_basis if is_captured else by_svd)(data.double(), k)
 
 
-def _solve_at_run_time(x: Tensor, shares: Tensor | None, k: int) -> _Results:
-    return _copies(_solve(Observations(x, shares, 1), k), working_dtype(x))
+def _solve_in_steps(data: Observations, k: int) -> _Results:
+    components, variances, mean = _solve(data, k)
+    return components, variances.clamp(min=0), mean.contiguous()
+
+
+def _solver(x: Tensor, weights: Tensor | None) -> Callable[[Observations, int], _Results]:
+    if torch.compiler.is_compiling() or is_transformed() or on_gpu(x) or needs_gradient(weights):
+        return _solve_in_steps
+    fits = fits_lanes(x) and is_readable(x.detach())
+    is_fused = fits and choose_kernel("pca", stand_in(x, working_dtype(x)))
+    return _checked_in_lanes if is_fused else _solve_in_steps
+
+
+def _plan_at_run_time(x: Tensor, shares: Tensor | None, k: int) -> Plan:
+    solve = _solver(x, shares)
+    return lambda x, shares, k: _copies(solve(Observations(x, shares, 1), k), working_dtype(x))
 
 
 def _solve_fake(x: Tensor, shares: Tensor | None, k: int) -> _Results:
@@ -245,8 +283,8 @@ def _solve_fake(x: Tensor, shares: Tensor | None, k: int) -> _Results:
 _pca = KernelOp(
     "_pca",
     "(Tensor x, Tensor? shares, SymInt k) -> (Tensor, Tensor, Tensor)",
-    cpu=unplanned(_solve_at_run_time),
-    gpu=unplanned(_solve_at_run_time),
+    cpu=_plan_at_run_time,
+    gpu=_plan_at_run_time,
     fake=_solve_fake,
 )
 
@@ -254,17 +292,37 @@ _pca = KernelOp(
 def _in_a_graph(data: Observations, k: int) -> _Results:
     """A graph cannot branch on values, so it calls an op that does, and adds the derivatives."""
     x, shares, _ = data
+    backend = "cuda" if x.is_cuda else "numba"
     if not needs_gradient(x, shares):
-        return _pca(x, shares, k)
+        return _pca(x, shares, k, backend)
     n, d = x.shape[-2:]
     if d > n:  # each row mixes all columns, and float32 would not separate them again
         x, shares, _ = data = data.double()
-    right, values, _ = _pca(x.detach(), None if shares is None else shares.detach(), min(n, d))
+    right, values, _ = _pca(
+        x.detach(), None if shares is None else shares.detach(), min(n, d), backend
+    )
     mean, rows = data.weighted_rows()
     rows = rows / data.divisors().sqrt()[..., None, None]
     with full_precision(rows):
         left = torch.linalg.qr(rows.detach() @ right.mT).Q if d > n else None
         return *moving_pairs(rows, left, values, right, k), mean
+
+
+@planned
+def _planned_pca(x: Tensor, k: int, weights: Tensor | None) -> Plan:
+    check_observations(x, weights, 1)
+    (n, d), count = x.shape[-2:], check_count("k", k, 1)
+    if count > min(n, d):
+        raise ValueError(
+            f"k must be at most {min(n, d)} for {n} observations of {d} features, got {k}"
+        )
+    solve, dtype = _solver(x, weights), result_dtype(x)
+
+    def plan(x: Tensor, _: Any, weights: Tensor | None) -> _Results:
+        components, variances, mean = solve(observations(x, weights, 1), count)
+        return as_dtype(components, dtype), as_dtype(variances, dtype), as_dtype(mean, dtype)
+
+    return plan
 
 
 @public_op("(Tensor x, int k, *, Tensor? weights=None) -> (Tensor, Tensor, Tensor)")
@@ -297,12 +355,4 @@ def pca(x: Tensor, k: int, *, weights: Tensor | None = None) -> tuple[Tensor, Te
     >>> components.shape
     torch.Size([1000, 2, 3])
     """
-    data = check_observations(x, weights, 1)
-    n, d = x.shape[-2:]
-    if check_count("k", k, 1) > min(n, d):
-        raise ValueError(
-            f"k must be at most {min(n, d)} for {n} observations of {d} features, got {k}"
-        )
-    components, variances, mean = _solve(data, k)
-    dtype = result_dtype(x)
-    return components.to(dtype), variances.clamp(min=0).to(dtype), mean.to(dtype).contiguous()
+    return _planned_pca(x, k, weights)

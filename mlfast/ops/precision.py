@@ -27,6 +27,11 @@ def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
+def stand_in(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """For a planner: what has the shape, device and dtype of `tensor.to(dtype)`, but no values."""
+    return tensor if tensor.dtype == dtype else tensor.new_empty((), dtype=dtype).expand_as(tensor)
+
+
 def is_autocast(tensor: Tensor) -> bool:
     """Whether autocast is on for this tensor's device."""
     if tensor.is_cpu:

@@ -34,6 +34,11 @@ def largest_rank(rows: int, column_variances: Tensor) -> Tensor:
     return (column_variances > 0).sum(-1, keepdim=True).clamp(max=rows - 1)
 
 
+def hopeless_share(data_dtype: torch.dtype) -> float:
+    """Rounding a column spoils any variance below this share of its own, with a margin of ten."""
+    return 0.1 * (torch.finfo(data_dtype).eps / ACCURACY) ** 2
+
+
 def is_resolved(
     variances: Tensor,
     error: Tensor | float,
@@ -43,9 +48,8 @@ def is_resolved(
 ) -> Tensor:
     """Whether each of the descending `variances` is accurate, or no SVD would make it so."""
     positions = torch.arange(variances.shape[-1], device=variances.device)
-    # Rounding the smallest column spoils any variance below this, with a margin of ten.
     smallest = column_variances.where(column_variances > 0, math.inf).amin(-1, keepdim=True)
-    floor = smallest * (0.1 * (torch.finfo(data_dtype).eps / ACCURACY) ** 2)
+    floor = smallest * hopeless_share(data_dtype)
     is_lost = ACCURACY * variances.maximum(floor) < error
     return (positions >= largest_rank(rows, column_variances)) | ~is_lost
 

@@ -36,7 +36,7 @@ def test_large_mean_costs_no_accuracy(d, drift, backend):
 
 @pytest.mark.parametrize("n", [128, 511, 512, 513, 1024, 4097])
 def test_few_long_columns(n):
-    x = torch.randn(3, 4, n).mT
+    x = torch.randn(8, 4, n).mT
     with on_backend("numba") as kernels:
         result = ops.covariance(x)
     assert_near(result, torch.stack([problem.double().T.cov() for problem in x]))

@@ -8,6 +8,7 @@ import mlfast
 from mlfast import ops
 from mlfast.kernels.cpu.eigh import solver
 from mlfast.kernels.cpu.eigh.leading import leading_pairs
+from mlfast.kernels.cpu.recording import Recording
 from tests.accuracy import TOLERANCE, assert_identical, assert_near
 from tests.backends import on_backend
 from tests.ops.samples import with_spectrum
@@ -19,8 +20,8 @@ from tests.ops.spectra import HARD_SPECTRA, assert_as_good_as_lapack, errors
 @pytest.mark.parametrize("spectrum", HARD_SPECTRA)
 def test_hard_spectra_within_four_times_lapack(spectrum, n, dtype):
     matrices = HARD_SPECTRA[spectrum](n).to(dtype)
-    values, rows = solver.eigh(matrices)  # the kernel itself, with no second chance
-    assert_as_good_as_lapack(matrices, values, rows.mT)
+    # The kernel itself, with no second chance.
+    assert_as_good_as_lapack(matrices, *solver.eigh(matrices))
 
 
 @pytest.mark.parametrize("scale", [1e-37, 1e-20, 1e30, 1e37])
@@ -50,16 +51,20 @@ def test_non_finite_matrix_gives_nan_for_itself_alone(value, backend):
         assert_identical(out, expected)
 
 
-def test_matrix_that_does_not_converge_still_gets_an_answer():
-    matrices = torch.randn(6, 4, 4)
-    values, rows = solver.eigh(matrices)
-    expected = values.clone(), rows.mT.clone()
-    values[2] = rows[2] = math.nan
-    with (
-        mock.patch.object(solver, "eigh", return_value=(values, rows)),
-        mlfast.use_backend("numba"),
-    ):
-        assert_near(ops.eigh(matrices), expected)
+@pytest.mark.parametrize("op", [ops.eigh, ops.eigvalsh, ops.expm])
+def test_matrix_that_does_not_converge_still_gets_an_answer(op):
+    matrices, run = torch.randn(6, 4, 4), Recording.__call__
+
+    def fail_on_one(*arguments):
+        results = run(*arguments)
+        for result in results:
+            result[2:3] = math.nan
+        return results
+
+    with on_backend("numba"):
+        expected = op(matrices)
+        with mock.patch.object(Recording, "__call__", fail_on_one):
+            assert_near(op(matrices), expected)
 
 
 def test_upper_triangle(backend):

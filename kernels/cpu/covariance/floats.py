@@ -19,10 +19,14 @@ from mlfast.kernels.cpu.covariance.problems import Data, Moments
 from mlfast.kernels.cpu.covariance.small import is_small, small_moments
 from mlfast.kernels.cpu.covariance.triangle import CHUNK, Split, Triangle
 from mlfast.kernels.cpu.gemm.tiles import panel_width, panels
-from mlfast.kernels.cpu.memory import round_up, sum_partials, with_huge_pages
+from mlfast.kernels.cpu.memory import round_up
+from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import broadcast
+from mlfast.kernels.cpu.sums import add_shares
 from mlfast.kernels.cpu.threads import Scratch, launch
 from mlfast.kernels.cpu.view import View, strided
+
+_FEWEST_IN_LANES = 8  # problems: a group of lanes costs the same however few are filled
 
 
 class _Work(NamedTuple):
@@ -114,15 +118,11 @@ def _scatter_part(task: int, data: Data, out: Moments, split: Split, work: _Work
         copy(work.centres[1:, :d], out.means[segment, problem:])
 
 
-def _segment_moments(data: Data) -> Moments:
+def _segment_moments(data: Data, split: Split, scatters: Tensor) -> Moments:
     x = data.x
     (batch, n, d), dtype = x.shape, x.dtype
-    split = tri.split_tasks(batch, n, d, dtype)
-    out = Moments(
-        x.new_empty(split.segments, batch),
-        x.new_empty(split.segments, batch, d),
-        with_huge_pages(x.new_empty(split.segments, batch, d, d)),
-    )
+    totals, means = temporary(x, split.segments, batch), temporary(x, split.segments, batch, d)
+    out = Moments(totals, means, scatters)
     if is_narrow(data):
         narrow_moments(data, split._replace(parts=1), out)
         return out
@@ -139,20 +139,21 @@ def _segment_moments(data: Data) -> Moments:
     return out
 
 
-def moments(
-    x: Tensor, weights: Tensor | None, origin: Tensor, divisors: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return mean - origin, (batch, d), and Σ w (x - mean)(x - mean)ᵀ / divisor, (batch, d, d).
-
-    x: (batch, n, d). weights: (batch, n). origin: (batch, d), a point close to the data.
-    """
-    data = Data(x, x.new_empty(0, 0) if weights is None else weights, origin, divisors)
-    if is_small(*x.shape[1:]):
+def moments(data: Data) -> tuple[Tensor, Tensor]:
+    """Return mean - origin, (batch, d), and Σ w (x - mean)(x - mean)ᵀ / divisor, (batch, d, d)."""
+    x = data.x
+    (batch, n, d), dtype = x.shape, x.dtype
+    if is_small(n, d) and batch >= _FEWEST_IN_LANES:
         return small_moments(data)
-    totals, means, scatters = _segment_moments(data)
-    if len(totals) == 1:
-        return means[0], scatters[0]
+    split, out = tri.split_tasks(batch, n, d, dtype), temporary(x, batch, d, d)
+    if split.segments == 1:
+        return _segment_moments(data, split, out[None]).means[0], out
     # The scatter within the segments, plus that of their means.
-    data = Data(means.transpose(0, 1), totals.T, torch.zeros_like(origin), divisors)
-    _, means, between = _segment_moments(data)
-    return means[0], between[0].add_(sum_partials(scatters))
+    scatters = temporary(x, split.segments + 1, batch, d, d)
+    totals, means, _ = _segment_moments(data, split, scatters[:-1])
+    zeros = torch.zeros(d, dtype=dtype, device="cpu").expand(batch, d)
+    between = Data(means.transpose(0, 1), totals.T, zeros, data.divisors)
+    split = tri.split_tasks(batch, split.segments, d, dtype)
+    means = _segment_moments(between, split, scatters[-1:]).means
+    add_shares(scatters.flatten(2).transpose(0, 1), out.flatten(1))
+    return means[0], out

@@ -7,7 +7,8 @@ from torch import Tensor
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import copy, copy_stack, prefetch_share
 from mlfast.kernels.cpu.covariance.problems import Data
-from mlfast.kernels.cpu.memory import ceil_div, with_huge_pages
+from mlfast.kernels.cpu.memory import ceil_div
+from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import Vector, broadcast, lanes, sqrt, where
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import Scratch, launch
@@ -29,7 +30,8 @@ def is_small(n: int, d: int) -> bool:
 
 
 @jit
-def _centre_column(column: View, weights: View, is_weighted: bool, origin: Vector) -> Vector:
+def centre_column(column: View, weights: View, is_weighted: bool, origin: Vector) -> Vector:
+    """Centre a column, multiply it by the weights' roots, and return its mean minus `origin`."""
     total, weight = broadcast(0, column), broadcast(0 if is_weighted else len(column), column)
     for row in range(len(column)):
         if is_weighted:  # a row of weight 0 may hold NaN
@@ -74,9 +76,9 @@ def _small_group(group: int, data: Data, means: View, matrices: View, work: _Wor
     for i in range(d):
         prefetch_share(upcoming, i, d)
         if is_weighted:  # two calls, so that the test is folded out of the loops
-            centres[i] = _centre_column(x[:, i], weights, True, centres[i])
+            centres[i] = centre_column(x[:, i], weights, True, centres[i])
         else:
-            centres[i] = _centre_column(x[:, i], weights, False, centres[i])
+            centres[i] = centre_column(x[:, i], weights, False, centres[i])
         for j in range(i + 1):
             total = broadcast(0, x)
             for row in range(n):
@@ -90,7 +92,7 @@ def small_moments(data: Data) -> tuple[Tensor, Tensor]:
     """`moments`, for problems that are `is_small`."""
     (batch, n, d), dtype = data.x.shape, data.x.dtype
     width = _REGISTERS * lane_count(dtype)
-    means, matrices = data.x.new_empty(batch, d), with_huge_pages(data.x.new_empty(batch, d, d))
+    means, matrices = temporary(data.x, batch, d), temporary(data.x, batch, d, d)
     work = _Work(*(Scratch(dtype, (*shape, width)) for shape in ((n, d), (n + 1,), (d,), (d * d,))))
     cost = width * n * d * (d + 4)
     launch(

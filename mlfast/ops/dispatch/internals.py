@@ -186,3 +186,12 @@ def is_capture_failure(error: Exception) -> bool:
     errors = torch._dynamo.exc
     is_refusal = isinstance(error, (errors.TorchDynamoException, errors.FailOnRecompileLimitHit))
     return is_refusal and not isinstance(error, errors.BackendCompilerFailed)
+
+
+# Function transforms
+
+
+def derivative_transforms() -> list[str]:
+    """The derivatives that torch.func is taking, outermost first, each "Grad" or "Jvp"."""
+    names = [level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()]
+    return [name for name in names if name in ("Grad", "Jvp")]

@@ -5,7 +5,7 @@ import torch
 
 from mlfast import ops
 from mlfast.kernels.gpu import covariance as kernel
-from mlfast.ops.covariance import check_observations, moments
+from mlfast.ops.covariance import moments, observations
 from tests.accuracy import assert_identical, assert_near
 from tests.backends import on_backend
 from tests.gpu.triton.tensors import spread_out
@@ -117,7 +117,7 @@ def test_halves_are_computed_in_float32(half, device):
 
 def test_mean_and_gradient_of_merged_segments(device):
     x = (torch.randn(2, 520, 3) + 5).requires_grad_()
-    data = check_observations(x.to(device), None, 1)
+    data = observations(x.to(device), None, 1)
     with on_backend("triton"):
         offset, matrix = moments(data)
     assert_near((offset + data.origin()).cpu(), x.double().mean(1))

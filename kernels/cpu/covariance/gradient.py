@@ -1,0 +1,83 @@
+"""The gradient of the moments: centred rows times that of the covariance, with no copy."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.copy import copy
+from mlfast.kernels.cpu.covariance.problems import Data
+from mlfast.kernels.cpu.gemm.tiles import TALL_TILE, multiply, panel_width, panels, tileable
+from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.recording import temporary
+from mlfast.kernels.cpu.simd import broadcast, lanes
+from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.view import View, load_part, store_part, vectors
+
+_CHUNK = 8 * TALL_TILE  # rows at a time
+_TASK_ROWS = 16 * _CHUNK  # enough to repay preparing the d x d factor
+
+
+class _Work(NamedTuple):
+    factor: View  # (d, padded d)
+    lines: View  # (3, padded d): the origin, the mean minus that, and its gradient
+    rows: View  # (chunk, padded d)
+    sums: View  # the same
+
+
+@jit
+def _centre(rows: View, work: _Work) -> None:
+    width, d = lanes(rows), rows.shape[1]
+    if rows.strides[1] != 1:
+        copy(rows, work.rows)
+        rows = work.rows[: len(rows), :d]
+    for index in range(ceil_div(d, width)):
+        origin, offset = vectors(work.lines)[0, index], vectors(work.lines)[1, index]
+        for row in range(len(rows)):
+            values = load_part(rows[row, index * width :], width)
+            vectors(work.rows)[row, index] = values - origin - offset
+
+
+@jit
+def _moments_gradient(
+    task: int, data: Data, saved: tuple[View, ...], out: View, work: _Work
+) -> None:
+    (offsets, d_offsets, d_matrices), (_, n, d), width = saved, out.shape, lanes(out)
+    problem, start = task // ceil_div(n, _TASK_ROWS), task % ceil_div(n, _TASK_ROWS) * _TASK_ROWS
+    d_matrix, inverse = d_matrices[problem], 1 / data.divisors[problem]
+    is_weighted = len(data.weights) > 0
+    for i in range(d):
+        work.lines[0, i], work.lines[1, i] = data.origin[problem, i], offsets[problem, i]
+        if len(d_offsets) > 0:
+            work.lines[2, i] = d_offsets[problem, i] / (1 if is_weighted else n)
+        for j in range(i + 1):
+            work.factor[i, j] = work.factor[j, i] = (d_matrix[i, j] + d_matrix[j, i]) * inverse
+
+    for first in range(start, min(start + _TASK_ROWS, n), _CHUNK):
+        count = min(_CHUNK, n - first)
+        _centre(data.x[problem, first : first + count], work)
+        for panel in range(panels(work.sums).shape[1]):
+            sums = panels(work.sums)[: tileable(count), panel]
+            multiply(work.rows, panels(work.factor)[:, panel], sums, False)
+        for row in range(count):
+            for index in range(ceil_div(d, width)):
+                values = vectors(work.sums)[row, index] + vectors(work.lines)[2, index]
+                if is_weighted:  # a row of weight 0 may hold NaN
+                    weight = data.weights[problem, first + row]
+                    values = values * weight if weight != 0 else broadcast(0, values)
+                store_part(out[problem, first + row, index * width :], values)
+
+
+def moments_gradient(
+    data: Data, offsets: Tensor, d_offsets: Tensor | None, d_matrices: Tensor
+) -> Tensor:
+    """The gradient of `data.x`, for those of what `moments` returned."""
+    d_offsets = offsets[:0] if d_offsets is None else d_offsets
+    (batch, n, d), dtype = data.x.shape, data.x.dtype
+    out, padded = temporary(data.x, batch, n, d), round_up(d, panel_width(dtype))
+    work = _Work(*(Scratch(dtype, (rows, padded), skew=0) for rows in (d, 3, _CHUNK, _CHUNK)))
+    tasks, cost = batch * ceil_div(n, _TASK_ROWS), min(n, _TASK_ROWS) * (d + 4) * padded
+    launch(
+        _moments_gradient, data, (offsets, d_offsets, d_matrices), out, work, tasks=tasks, cost=cost
+    )
+    return out
