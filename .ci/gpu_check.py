@@ -27,6 +27,7 @@ LOG_LINES = 150
 
 WORKERS = max(1, min(12, (os.cpu_count() or 1) - 2))  # mostly compiling; each holds a CUDA context
 PYTEST = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=short", "--show-capture=no"]
+PYTEST += ["-W", "error:mlfast's"]  # or torch would stand in for a kernel that fails its trial
 TESTS = [*PYTEST, "-p", "no:benchmark", "--dist=worksteal"]
 CONTRACT = "tests/gpu/test_contract.py::test_values_and_gradients"
 SPECTRA = "tests/gpu/cuda/test_eigh.py::test_hard_spectra_within_four_times_lapack"
