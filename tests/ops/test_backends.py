@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -7,6 +8,7 @@ import torch
 import mlfast
 from mlfast import ops
 from mlfast.ops.dispatch.backends import choose_kernel
+from mlfast.ops.dispatch.internals import compiler_settings
 from mlfast.ops.dispatch.plans import planned
 from tests.backends import launches, run_python, thread_count
 
@@ -121,6 +123,24 @@ def test_a_description_keeps_no_tensor_and_no_generator():
     for _ in range(2):
         call((torch.zeros(2), [torch.zeros(3)]), torch.Generator())
     assert planner.call_count == 1
+
+
+def test_compiler_settings_hold_in_overlapping_calls_and_are_restored():
+    config, steps = torch._dynamo.config, [threading.Event() for _ in range(3)]
+
+    @compiler_settings(recompile_limit=99)
+    def limit_after(announced, awaited):
+        announced.set()
+        assert awaited.wait(60)
+        return config.recompile_limit
+
+    before = config.recompile_limit
+    with ThreadPoolExecutor(2) as pool:  # the first to begin is also the first to end
+        first = pool.submit(limit_after, *steps[:2])
+        steps[0].wait(60)
+        first.add_done_callback(lambda _: steps[2].set())
+        assert (limit_after(*steps[1:]), first.result()) == (99, 99)
+    assert config.recompile_limit == before
 
 
 def test_fork_after_parallel_work_and_during_a_compilation(tmp_path):

@@ -2,7 +2,10 @@
 
 import functools
 import operator
+import threading
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -138,7 +141,7 @@ def named_layers(sequential: nn.Module) -> dict[str, Any]:
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """What `torch.compile` made this module of, if it did."""
-    return module._modules.get("_orig_mod")
+    return dict(module._modules.items()).get("_orig_mod")  # a scripted module's have no `get`
 
 
 def has_own_convolution(kind: Any, stock: Any) -> bool:
@@ -176,9 +179,42 @@ def was_written(example: Any) -> bool:
     return isinstance(example, Tensor) and not example.is_inference() and example._version > 0
 
 
-def compiler_settings(**settings: Any) -> Callable[[Function], Function]:
-    """A decorator that changes these settings of torch's graph capture during each call."""
-    return torch._dynamo.config.patch(**settings)
+_idle_thread = ThreadPoolExecutor(1)  # which starts with its first task, and lasts until exit
+
+
+def _keep_stand_in_for_cuda() -> None:
+    """Without a GPU, torch 2.11 keeps a stand-in for one in the first thread that captures a graph.
+
+    A capture after that thread has ended would crash. So give it a thread that stays.
+    """
+
+    if torch.__version__ < "2.14" and not torch.cuda.is_available():
+        _idle_thread.submit(torch._C._ensureCUDADeviceGuardSet).result()
+
+
+@functools.cache
+def compiler_settings(**settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator that changes these settings of torch's graph capture during each call.
+
+    In torch 2.11 all threads share them. So the undoings form one stack, and whichever call ends
+    last restores what the first one found.
+    """
+    _keep_stand_in_for_cuda()
+    config, lock, shared = torch._dynamo.config, threading.Lock(), list[Callable[[], None]]()
+    is_per_thread = isinstance(config._config["suppress_errors"].user_override, ContextVar)
+    change = config._make_closure_patcher(**settings)
+
+    def call(function: Callable[..., Any], *arguments: Any) -> Any:
+        undoings = [] if is_per_thread else shared
+        with lock:
+            undoings.append(change())
+        try:
+            return function(*arguments)
+        finally:
+            with lock:
+                undoings.pop()()
+
+    return lambda function: functools.partial(call, function)
 
 
 def is_capture_failure(error: Exception) -> bool:
