@@ -7,10 +7,12 @@ import torch
 
 import mlfast
 from mlfast import ops
-from mlfast.ops.dispatch.backends import choose_kernel
+from mlfast.ops.dispatch.backends import choose_kernel, log
 from mlfast.ops.dispatch.internals import compiler_settings
 from mlfast.ops.dispatch.plans import planned
 from tests.backends import launches, run_python, thread_count
+from tests.ops.calls import each, make
+from tests.ops.samples import OPS
 
 
 def solves_with_kernel():
@@ -67,7 +69,7 @@ def test_interpreter_serves_cpu_tensors_forward_and_backward():
     pytest.importorskip("triton")
     program = """
 import torch, mlfast
-from mlfast.ops.dispatch.backends import choose_kernel
+from mlfast.ops.dispatch.backends import choose_kernel, log
 from mlfast.ops.dispatch.registry import KernelOp, unplanned
 
 kernel = KernelOp(
@@ -123,6 +125,15 @@ def test_a_description_keeps_no_tensor_and_no_generator():
     for _ in range(2):
         call((torch.zeros(2), [torch.zeros(3)]), torch.Generator())
     assert planner.call_count == 1
+
+
+@each(OPS)
+def test_a_repeated_call_chooses_nothing(op):
+    tensors, options = make(op, dtype=torch.float32)
+    op(tensors, options)
+    with mock.patch.object(log, "debug") as choices:
+        op(tensors, options)
+    choices.assert_not_called()
 
 
 def test_compiler_settings_hold_in_overlapping_calls_and_are_restored():
