@@ -4,6 +4,7 @@ A pass adds whole rows, so that a vector's lanes share their weight. The horizon
 works on a transposed band of the image, which also parts interleaved channels.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -60,19 +61,26 @@ def _resize_image(
         copy(work.result[:, : out.shape[2]], out[task * channels + channel])
 
 
-def resize(images: Tensor, across: Filter, down: Filter) -> Tensor:
-    """Return (n, channels, height, width) images filtered along both axes, contiguous."""
-    (n, channels, height, _), size = images.shape, (len(down.starts), len(across.starts))
-    out = with_huge_pages(images.new_empty(n * channels, *size))
+def plan_resize(images: Tensor, across: Filter, down: Filter) -> Callable[[Tensor], Tensor]:
+    """A function that filters (n, channels, height, width) images like these along both axes.
+
+    It is not a `Recording`, as photos come in so many sizes that many a plan runs only once.
+    """
+    (n, channels, height, width), size = images.shape, (len(down.starts), len(across.starts))
     interleaved = channels if images.stride(1) == 1 else 1
-    rows = images.permute(0, 2, 3, 1).flatten(2) if interleaved > 1 else images.flatten(0, 1)
     padded = round_up(size[1], _BAND)
     work = _Work(
-        Scratch(torch.uint8, (rows.shape[2], _BAND)),
+        Scratch(torch.uint8, (interleaved * width, _BAND)),
         Scratch(torch.uint8, (padded, _BAND)),
         Scratch(torch.uint8, (interleaved, max(height, _BAND), padded)),
         Scratch(torch.uint8, (size[0], padded)),
     )
-    cost = 4 * (height * rows.shape[2] + interleaved * size[0] * size[1])
-    launch(_resize_image, rows, across, down, out, work, tasks=len(rows), cost=cost)
-    return out.view(n, channels, *size)
+    cost = 4 * interleaved * (height * width + size[0] * size[1])
+
+    def resize(images: Tensor) -> Tensor:
+        rows = images.permute(0, 2, 3, 1).flatten(2) if interleaved > 1 else images.flatten(0, 1)
+        out = with_huge_pages(images.new_empty(n * channels, *size))
+        launch(_resize_image, rows, across, down, out, work, tasks=len(rows), cost=cost)
+        return out.view(n, channels, *size)
+
+    return resize

@@ -33,9 +33,10 @@ def _resize(images: Tensor, size: tuple[int, int]) -> Plan:
     down, across = map(triangle_filter, images.shape[2:], size)
     if not choose_kernel("resize", images, dtypes=(torch.uint8,)):
         return lambda images, _: _mix_rows(_mix_rows(images.mT, across).mT, down)
-    from mlfast.kernels.cpu import resize as kernel
+    from mlfast.kernels.cpu.resize import plan_resize
 
-    return lambda images, _: kernel.resize(images, across, down)
+    kernel = plan_resize(images, across, down)
+    return lambda images, _: kernel(images)
 
 
 def resize(images: Tensor, size: tuple[int, int]) -> Tensor:

@@ -83,7 +83,7 @@ def _time(convolve: Convolution, tensors: Tensors, options: Options) -> Times:
     """Time the forward pass and whichever gradients the call needs."""
 
     def trial() -> None:
-        out = convolve(*leaves, options)
+        out = convolve(input, weight, bias, residual, options)
         if out.requires_grad:
             needy = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
             torch.autograd.grad(out, needy, out.detach())
@@ -94,6 +94,7 @@ def _time(convolve: Convolution, tensors: Tensors, options: Options) -> Times:
     on_this_thread = torch.autograd.set_multithreading_enabled(False)
     with own_hooks, on_this_thread, without_dispatch_modes():
         leaves: Any = [None if tensor is None else _leaf(tensor) for tensor in tensors]
+        input, weight, bias, residual = leaves
         try:
             return measure(trial, tensors[0].device)
         except torch.OutOfMemoryError:

@@ -103,7 +103,7 @@ def is_profiling() -> bool:
 
 copy_on_write = torch._lazy_clone
 #: Unlike `data_ptr`, this does not count as a write to memory that is shared copy on write.
-storage_address = torch._C._data_address
+storage_address = torch._C._data_address  # type: ignore[attr-defined]
 
 
 # Modules
@@ -166,7 +166,7 @@ dict_version = torch._C._dynamo.guards.dict_version
 
 def size_hint(size: Any) -> int:
     """A size's value in the call that was captured, or 0 if it depends on data. Adds no guard."""
-    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
 def is_module_state(placeholder: torch.fx.Node) -> bool:
@@ -200,7 +200,8 @@ def compiler_settings(**settings: Any) -> Callable[[Callable[..., Any]], Callabl
     last restores what the first one found.
     """
     _keep_stand_in_for_cuda()
-    config, lock, shared = torch._dynamo.config, threading.Lock(), list[Callable[[], None]]()
+    config: Any = torch._dynamo.config
+    lock, shared = threading.Lock(), list[Callable[[], None]]()
     is_per_thread = isinstance(config._config["suppress_errors"].user_override, ContextVar)
     change = config._make_closure_patcher(**settings)
 

@@ -41,7 +41,7 @@ def _place(tensor: Tensor) -> Hashable:
 
 
 def _describe(value: Any) -> Hashable:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _PLAIN:
         place = None if value.is_cpu else _place(value)
         layout = value.shape, value.stride(), value.dtype
