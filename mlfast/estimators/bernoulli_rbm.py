@@ -18,7 +18,7 @@ from mlfast.ops.rbm.ascent import Ascent
 from mlfast.ops.rbm.units import BERNOULLI
 from mlfast.sklearn_internals import constraints_of
 from mlfast.tables import Table
-from mlfast.training.data import row_major
+from mlfast.training.columns import row_major
 from mlfast.training.sampling import even_sizes
 
 

@@ -1,17 +1,30 @@
 """A convolutional classifier."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mlfast.models.arguments import check_choice, check_widths
+from mlfast.models.arguments import check_choice, check_dropout, check_widths
 from mlfast.models.mlp import dense_layers
-from mlfast.nn import ConvReLU1d, ConvReLU2d
+from mlfast.nn import ConvReLU1d, ConvReLU2d, fuse
 from mlfast.ops.checks import check_count
 
 _BLOCKS = {1: ConvReLU1d, 2: ConvReLU2d}
+_LAYERS: dict[int, dict[str, Any]] = {
+    1: {"conv": nn.Conv1d, "norm": nn.BatchNorm1d, "max": nn.MaxPool1d, "avg": nn.AvgPool1d},
+    2: {"conv": nn.Conv2d, "norm": nn.BatchNorm2d, "max": nn.MaxPool2d, "avg": nn.AvgPool2d},
+}
+
+
+def _normalised_block(axes: int, *conv: int, pool: str | None, pool_size: int) -> nn.Module:
+    """`conv` is the first arguments of the convolution, whose bias the norm would remove."""
+    kinds = _LAYERS[axes]
+    block = nn.Sequential(kinds["conv"](*conv, bias=False), kinds["norm"](conv[1]), nn.ReLU())
+    return fuse(block.append(kinds[pool](pool_size)) if pool else block)
 
 
 def _per_block(name: str, values: int | Sequence[int], blocks: int) -> tuple[int, ...]:
@@ -40,6 +53,10 @@ class CNN(nn.Module):
     kernel_size, stride, pool_size : int or sequence of int
         One for all blocks, or one for each.
     pool : {"max", "avg", None}
+    dropout : float
+        The share of each fully connected layer's inputs that training sets to 0.
+    batch_norm : bool
+        Whether BatchNorm follows each convolution.
 
     Examples
     --------
@@ -60,6 +77,8 @@ class CNN(nn.Module):
         stride: int | Sequence[int] = 1,
         pool: str | None = "max",
         pool_size: int | Sequence[int] = 2,
+        dropout: float = 0.0,
+        batch_norm: bool = False,
     ) -> None:
         super().__init__()
         self.input_shape = check_widths("input_shape", input_shape)
@@ -80,15 +99,16 @@ class CNN(nn.Module):
             "hidden": hidden,
             "n_classes": n_classes,
             "pool": pool,
+            "dropout": (dropout := check_dropout(dropout)),
+            "batch_norm": bool(batch_norm),
             **by_block,
         }
 
-        self.features = nn.Sequential()
+        axes, self.features = len(size), nn.Sequential()
+        block: Any = functools.partial(_normalised_block, axes) if batch_norm else _BLOCKS[axes]
         for filters, kernel, step, window in zip(channels, *by_block.values(), strict=True):
             self.features.append(
-                _BLOCKS[len(size)](
-                    depth, filters, kernel, step, kernel // 2, pool=pool, pool_size=window
-                )
+                block(depth, filters, kernel, step, kernel // 2, pool=pool, pool_size=window)
             )
             convolved = ((side - kernel % 2) // step + 1 for side in size)
             depth, size = filters, [side // (window if pool else 1) for side in convolved]
@@ -98,7 +118,9 @@ class CNN(nn.Module):
                 )
         # The weights' layout sets the activations', and the kernels prefer this one.
         self.features.to(memory_format=torch.channels_last)
-        self.head = dense_layers([depth * math.prod(size), *hidden, n_classes])
+        self.head = dense_layers([depth * math.prod(size), *hidden, n_classes], "relu", dropout)
+        if dropout:
+            self.head.insert(0, nn.Dropout(dropout))
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the logits of (batch, *input_shape). A single channel's axis may be left out."""

@@ -1,4 +1,4 @@
-"""Fully connected classifiers."""
+"""Fully connected networks."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mlfast import plots
-from mlfast.models.arguments import check_choice, check_widths
+from mlfast.models.arguments import check_choice, check_dropout, check_widths
 from mlfast.nn.fuse import fuse, is_stock
 from mlfast.ops.checks import check_count
 from mlfast.ops.dispatch.internals import has_global_hooks
@@ -18,16 +18,18 @@ from mlfast.ops.mlp import Steps, fused_steps
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid}
+_ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
 _ALTERED = "the model has hooks, or is not as it was constructed"
 
 
-def dense_layers(widths: Sequence[int], activation: str = "relu") -> nn.Sequential:
-    """Linear layers between these widths, with an activation after all but the last."""
+def dense_layers(widths: Sequence[int], activation: str, dropout: float) -> nn.Sequential:
+    """Linear layers between these widths, with an activation and dropout after all but the last."""
     layers = nn.Sequential()
     for pair in itertools.pairwise(widths):
-        layers.extend([nn.Linear(*pair), _ACTIVATIONS[activation]()])
-    return fuse(layers[:-1])
+        if layers:
+            layers.extend([_ACTIVATIONS[activation](), *[nn.Dropout(dropout)] * (dropout > 0)])
+        layers.append(nn.Linear(*pair))
+    return fuse(layers)
 
 
 def _flattened(x: Tensor, in_features: int) -> Tensor:
@@ -83,8 +85,10 @@ class MLP(nn.Module):
     hidden : int or sequence of int
         The widths of the hidden layers.
     n_classes : int
-        The logits to output.
-    activation : {"relu", "sigmoid"}
+        The logits to output or, for a regression, the values.
+    activation : {"relu", "sigmoid", "tanh"}
+    dropout : float
+        The share of the hidden units that training sets to 0.
 
     Examples
     --------
@@ -100,6 +104,7 @@ class MLP(nn.Module):
         n_classes: int,
         *,
         activation: str = "relu",
+        dropout: float = 0.0,
     ) -> None:
         super().__init__()
         self.in_features = check_count("in_features", in_features, 1)
@@ -110,8 +115,9 @@ class MLP(nn.Module):
             "hidden": hidden,
             "n_classes": n_classes,
             "activation": activation,
+            "dropout": (dropout := check_dropout(dropout)),
         }
-        self.layers = dense_layers([self.in_features, *hidden, n_classes], activation)
+        self.layers = dense_layers([self.in_features, *hidden, n_classes], activation, dropout)
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the logits."""

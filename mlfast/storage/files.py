@@ -21,7 +21,8 @@ _LONGEST_METADATA = 1 << 24  # safetensors limits its header to 100 MB, so a lon
 def save(obj: Any, path: str | os.PathLike[str]) -> None:
     """Write a model, estimator or preprocessor of mlfast, or a state_dict, to one file.
 
-    Lists and dicts of those are saved too. If anything fails, a file at `path` is left as it was.
+    Lists, dicts and scikit-learn Pipelines of those are saved too. If anything fails, a file at
+    `path` is left as it was.
 
     Examples
     --------

@@ -1,4 +1,5 @@
-"""mlfast's own objects, as a public class name and a state. A file can name no other class.
+"""mlfast's own objects, as a public class name and a state. A file can name no other class but
+scikit-learn's `Pipeline`.
 
 The state of an object other than a module is what `__getstate__` returns, so the names in it are
 part of the file format.
@@ -13,6 +14,7 @@ from mlfast.storage import modules
 
 # Names stay valid when code moves. Each package is imported only if a file needs it.
 PACKAGES = ("mlfast.estimators", "mlfast.models", "mlfast.nn", "mlfast.preprocessing")
+_PIPELINE = "sklearn.pipeline.Pipeline"
 
 
 def _public_class(name: str) -> type | None:
@@ -31,8 +33,27 @@ def _public_name(kind: type) -> str | None:
     return name if _public_class(name) is kind else None
 
 
+def _pipeline_state(pipeline: Any, place: str) -> dict[str, Any]:
+    """All but its `memory`, which names a folder of pickles."""
+    if len(steps := dict(pipeline.steps)) < len(pipeline.steps):
+        raise TypeError(f"cannot save {place}: its steps must have different names")
+    return {
+        "steps": steps,
+        "verbose": pipeline.verbose,
+        "transform_input": pipeline.transform_input,
+    }
+
+
+def _pipeline(steps: dict[str, Any], verbose: bool, transform_input: Any) -> Any:
+    from sklearn.pipeline import Pipeline
+
+    return Pipeline(list(steps.items()), verbose=verbose, transform_input=transform_input)
+
+
 def take_apart(value: Any, place: str) -> tuple[str, Any]:
     """Return the name of the class of `value`, and its state."""
+    if f"{type(value).__module__}.{type(value).__qualname__}" == _PIPELINE:
+        return _PIPELINE, _pipeline_state(value, place)
     name = _public_name(type(value))
     if isinstance(value, nn.Module):
         state = None if name is None else modules.state_of(value)
@@ -50,6 +71,8 @@ def take_apart(value: Any, place: str) -> tuple[str, Any]:
 
 def put_together(name: str, state: Any) -> Any:
     """The inverse of `take_apart`."""
+    if name == _PIPELINE:
+        return _pipeline(**state)
     kind: Any = _public_class(name)
     if kind is None:
         raise ValueError(f"{name!r} is not a class that mlfast saves")

@@ -72,6 +72,12 @@ def _reshaped(outputs: Tensor, targets: Tensor) -> Tensor:
     return targets[:, None] if is_number_for_several else targets
 
 
+def _key(outputs: Tensor, targets: Tensor) -> Any:
+    """What decides the form in which a function takes its targets."""
+    is_column = targets.shape[1:] == (1,)
+    return outputs.ndim, targets.ndim, is_column, _are_paired(outputs, targets), targets.dtype
+
+
 def _trials(outputs: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Rows of these shapes whose outputs suit their targets: as probabilities, logits and sizes."""
     count = next(n for n in range(7, 99) if n not in (*outputs.shape[1:], *targets.shape[1:]))
@@ -139,15 +145,20 @@ class Aligned:
     def __call__(self, outputs: Any, targets: Tensor) -> Any:
         if not isinstance(outputs, Tensor) or outputs.shape[:1] != targets.shape[:1]:
             return self.function(outputs, targets)  # only the function knows what goes with what
+        if (key := _key(outputs, targets)) in self._forms:
+            return self.function(outputs, self.targets_for(outputs, targets))
         other = _reshaped(outputs, targets)
-        key = outputs.ndim, targets.ndim, other.ndim, _are_paired(outputs, targets), targets.dtype
-        if key in self._forms:
-            reshapes, dtype = self._forms[key]
-            return self.function(outputs, (other if reshapes else targets).to(dtype))
         reshapes = other.shape != targets.shape and self._wants_reshaping(outputs, targets)
         call = self._watched(outputs, other if reshapes else targets)
         self._forms[key] = reshapes, call.dtype
         return call.result
+
+    def targets_for(self, outputs: Any, targets: Tensor) -> Tensor:
+        """What the function is given in place of `targets`, once it has had their like."""
+        if not isinstance(outputs, Tensor) or outputs.shape[:1] != targets.shape[:1]:
+            return targets
+        reshapes, dtype = self._forms[_key(outputs, targets)]
+        return (_reshaped(outputs, targets) if reshapes else targets).to(dtype)
 
     def _watched(self, outputs: Tensor, targets: Tensor) -> _Call:
         """Call the function with the first of the targets' possible dtypes that it takes."""

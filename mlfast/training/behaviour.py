@@ -3,30 +3,32 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mlfast.training import classification, fingerprints
+from mlfast.training.calling import logits_of
 from mlfast.training.modes import evaluating
 from mlfast.training.objective import MOST_CLASSES, Objective
 from mlfast.training.randomness import Randomness
 
 
-def of_model_and_loss(goal: Objective, x: Tensor, y: Tensor) -> dict[str, Any]:
+def of_model_and_loss(goal: Objective, x: Sequence[Tensor], y: Tensor) -> dict[str, Any]:
     """With the model's present weights. A loss may depend on them too, as a penalty does."""
     loss, device = goal.criterion.loss, goal.like.device
     # Over many layers, rounding differs too much between machines and versions to compare.
     machine = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     conditions = f"{machine}, {torch.__version__}, {torch.get_num_threads()} threads"
-    conditions += f", rows {fingerprints.of_tensors([x, y])}"
+    conditions += f", rows {fingerprints.of_tensors([*x, y])}"
 
     def outputs() -> Any:
-        return goal.run(goal.model, x.clone())
+        return goal.run(goal.model, [part.clone() for part in x], y)
 
-    model, losses = {conditions: outputs}, {conditions: lambda: goal.criterion(outputs(), y)}
+    model = {conditions: lambda: logits_of(outputs())}
+    losses = {conditions: lambda: goal.criterion(outputs(), y)}
     with evaluating(goal.model, loss):
         results = {"model": _results(model, device)}
         # A loss with weights of its own starts from other ones in each run.

@@ -1,6 +1,7 @@
 """What logits mean. One logit is a binary classifier's; more are one per class, along axis 1."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -40,6 +41,21 @@ def check_labels(labels: Tensor, logits: Tensor, ignored: int | None = None) -> 
         raise ValueError(f"y must be labels from 0 to {classes - 1}, got {lowest} to {highest}")
 
 
+def fit_labels(logits: Any, targets: Tensor) -> bool:
+    """Whether these are several logits and one label for each row."""
+    is_table = isinstance(logits, Tensor) and logits.ndim == 2 and not _is_binary(logits)
+    return is_table and are_labels(targets) and targets.numel() == len(targets)
+
+
+def check_class_count(classes: Sequence[Any], logits: Tensor) -> None:
+    """Require a logit for each of `classes`."""
+    if len(classes) > class_count(logits):
+        raise ValueError(
+            f"y has {len(classes)} classes, but the model's outputs tell only "
+            f"{class_count(logits)} apart"
+        )
+
+
 def shaped(targets: Tensor, shape: Sequence[int]) -> Tensor:
     """`targets` in `shape`, from which theirs may differ only by axes of length 1."""
     if targets.shape == shape:
@@ -51,14 +67,14 @@ def shaped(targets: Tensor, shape: Sequence[int]) -> Tensor:
     return targets.reshape(shape)
 
 
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+def cross_entropy(logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
     """The mean negative log-likelihood of `labels`, which are int64."""
     labels = shaped(labels, label_shape(logits))
     if _is_binary(logits):
         return F.binary_cross_entropy_with_logits(
-            logits, labels.reshape(logits.shape).to(logits.dtype)
+            logits, labels.reshape(logits.shape).to(logits.dtype), reduction=reduction
         )
-    return F.cross_entropy(logits, labels)
+    return F.cross_entropy(logits, labels, reduction=reduction)
 
 
 def predicted_labels(logits: Tensor) -> Tensor:

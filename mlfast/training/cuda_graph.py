@@ -6,8 +6,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
-#: Takes (x, y), replaces the parameters' gradients, and returns (loss, outputs).
-Passes: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+#: Takes a batch's tensors, replaces the parameters' gradients, and returns (loss, outputs).
+Passes: TypeAlias = Callable[..., tuple[Tensor, Tensor]]
 
 _WARM_UP = 3  # real steps, in which libraries choose algorithms and allocate
 
@@ -22,17 +22,17 @@ class Captured:
         self.inputs: list[Tensor] = []
         self.runs = 0
 
-    def __call__(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         with torch.cuda.device(self.device):  # capture and replay use the current one
-            return self._run(x, y)
+            return self._run(tensors)
 
-    def _run(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        self.inputs = self.inputs or [x.clone(), y.clone()]
-        if (x.shape, y.shape) != (self.inputs[0].shape, self.inputs[1].shape):
-            return self.passes(x, y)
+    def _run(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        self.inputs = self.inputs or [tensor.clone() for tensor in tensors]
+        if [tensor.shape for tensor in tensors] != [tensor.shape for tensor in self.inputs]:
+            return self.passes(*tensors)
         self.runs += 1
-        self.inputs[0].copy_(x)
-        self.inputs[1].copy_(y)
+        for kept, tensor in zip(self.inputs, tensors, strict=True):
+            kept.copy_(tensor)
         if self.runs <= _WARM_UP:
             return self._on_side_stream()
         if self.runs == _WARM_UP + 1:
@@ -46,7 +46,8 @@ class Captured:
         for parameter, gradient in zip(self.parameters, self.gradients, strict=True):
             parameter.grad = gradient
         loss, outputs = self.results
-        return loss.clone(), outputs.detach().clone()  # they are read after later replays
+        # They are read after later replays. Only outputs that are a tensor are read at all.
+        return loss.clone(), outputs.detach().clone() if isinstance(outputs, Tensor) else outputs
 
     def _on_side_stream(self) -> tuple[Tensor, Tensor]:
         self.stream.wait_stream(torch.cuda.current_stream())

@@ -1,7 +1,7 @@
 """Turns arrays, tensors, Datasets and DataLoaders into batches on the model's device."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,46 +19,11 @@ from torch.utils.data import (
 )
 from torch.utils.data.dataloader import default_collate
 
-from mlfast.arrays import as_tensor, check_finite
 from mlfast.training import fingerprints
+from mlfast.training.columns import Columns
 from mlfast.training.datasets import whole_columns
 from mlfast.training.processes import ALONE, Processes
 from mlfast.training.sampling import EvenBatches, SampledBatches, Sampling
-
-
-class Columns(NamedTuple):
-    """The parts of a row."""
-
-    names: tuple[str, ...]
-    prepare: Callable[..., Sequence[Tensor]]  # converts some rows' columns for the model, or raises
-
-    def read(self, data: Any) -> Sequence[Tensor]:
-        """Return the checked columns of `data`: a sequence of them, or the only one."""
-        parts = data if isinstance(data, (tuple, list)) else (data,)
-        if len(parts) != len(self.names) and not (len(self.names) == 1 and parts):  # unused labels
-            raise ValueError(f"data must be ({', '.join(self.names)}), got {len(parts)} part(s)")
-        columns = dict(zip(self.names, map(as_tensor, self.names, parts), strict=True))
-        for name, column in columns.items():
-            if column.ndim == 0 or len(column) == 0:
-                raise ValueError(
-                    f"{name} must have at least one row, got shape {tuple(column.shape)}"
-                )
-        lengths = {name: len(column) for name, column in columns.items()}
-        if len(set(lengths.values())) > 1:
-            raise ValueError(f"{' and '.join(lengths)} must have equal lengths, got {lengths}")
-        return self.prepare(*columns.values())
-
-
-def place(name: str, values: Tensor, like: Tensor) -> Tensor:
-    """Move `values` to the device of `like` and, if they are floats, to its dtype."""
-    values = values.to(like.device, like.dtype if values.is_floating_point() else None)
-    check_finite(name, values)
-    return row_major(values)
-
-
-def row_major(values: Tensor) -> Tensor:
-    """Copy `values` if they lie column by column, as a DataFrame's do: rows would gather slowly."""
-    return values.contiguous() if 0 < values.stride(0) < max(values.stride()) else values
 
 
 class Batch(NamedTuple):
@@ -66,6 +31,7 @@ class Batch(NamedTuple):
 
     columns: Sequence[Tensor]
     share: float  # of the whole batch; 0 if another process counts these rows
+    weights: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +40,7 @@ class InMemory:
 
     columns: Sequence[Tensor]
     sampling: Sampling
+    weights: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.sampling)
@@ -96,13 +63,15 @@ class InMemory:
         # Even rows in order are copied, as a model may change its input in place.
         for batch in rows.to(self.columns[0].device).split(sizes):
             index, share = processes.part(batch)
-            yield Batch([column.index_select(0, index) for column in self.columns], share)
+            columns = [column.index_select(0, index) for column in self.columns]
+            yield Batch(columns, share, _weights_of(self, index))
 
     def fingerprint(self) -> Any:
         """What tells this data from other data."""
         sampler = getattr(self.sampling, "batch_sampler", None)
         sizes = self.sampling.batch_size, len(self)
-        return sizes, fingerprints.of_tensors(self.columns), fingerprints.of_selection(sampler)
+        values = fingerprints.of_tensors([*self.columns, *_listed_weights(self)])
+        return sizes, values, fingerprints.of_selection(sampler)
 
 
 @dataclass(frozen=True)
@@ -112,6 +81,7 @@ class OnDemand:
     loader: DataLoader[Any]
     columns: Columns
     sampling: Sampling | None  # in place of the loader's own
+    weights: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.loader if self.sampling is None else self.sampling)
@@ -133,13 +103,21 @@ class OnDemand:
 
     def batches(self, processes: Processes = ALONE, epoch: int = 0) -> Iterator[Batch]:
         """Go through the data once."""
-        if isinstance(sampler := _sampler(self.loader), DistributedSampler):
+        is_own_part = isinstance(sampler := _sampler(self.loader), DistributedSampler)
+        if is_own_part:
             sampler.set_epoch(epoch)
-        elif self.sampling is not None or processes.count > 1:
-            yield from self._planned(processes)
-            return
-        for batch in self.loader:
-            yield Batch(self._checked(batch), 1 / processes.count)
+        elif processes.count > 1 and (self.is_stream or not _has_stock_sampler(self.loader)):
+            raise ValueError(
+                "several processes cannot share a stream or a custom sampler, which may be each "
+                "one's own part: pass arrays, a Dataset, or a DataLoader with a DistributedSampler"
+            )
+        sharing = ALONE if is_own_part else processes
+        if self.sampling is None and self.weights is None and sharing.count == 1:
+            batches = (Batch(self._checked(batch), 1.0) for batch in self.loader)
+        else:
+            batches = self._planned(sharing)
+        for batch in batches:
+            yield batch._replace(share=1 / processes.count) if is_own_part else batch
 
     def read(self, **changes: Any) -> Iterator[Sequence[Tensor]]:
         """The batches of a loader like this one, but for its sampling and for `changes`."""
@@ -150,28 +128,28 @@ class OnDemand:
     def _checked(self, batch: Any) -> Sequence[Tensor]:
         if isinstance(batch, list) and self.loader.collate_fn is default_collate:
             # Collating turns rows that are lists into a list of columns.
-            batch = [torch.stack(part, 1) if _are_tensors(part) else part for part in batch]
+            batch = [self._joined(part) if _are_tensors(part) else part for part in batch]
+        elif isinstance(batch, dict) and self.loader.collate_fn is default_collate:
+            batch = {k: torch.stack(v, 1) if _are_tensors(v) else v for k, v in batch.items()}
         return self.columns.read(batch)
 
-    def _planned(self, processes: Processes) -> Iterator[Batch]:
+    def _joined(self, collated: list[Tensor]) -> Any:
+        return tuple(collated) if self.columns.are_inputs(collated) else torch.stack(collated, 1)
+
+    def _planned(self, processes: Processes) -> Generator[Batch, None, None]:
         loader = self.loader
-        if self.is_stream or not _has_stock_sampler(loader):
-            raise ValueError(
-                "several processes cannot share a stream or a custom sampler, which may be each "
-                "one's own part: pass arrays, a Dataset, or a DataLoader with a DistributedSampler"
-            )
         sampling = SampledBatches(loader.batch_sampler) if self.sampling is None else self.sampling
-        shares = deque[float]()
+        parts = deque[tuple[Tensor, float]]()
 
         def batches() -> Iterator[list[int]]:  # lazy, so that it shuffles when a sampler would
             rows, sizes = processes.agree(sampling.draw())
             for batch in rows.split(sizes):
-                part, share = processes.part(batch)
-                shares.append(share)
-                yield part.tolist()
+                parts.append(processes.part(batch))
+                yield parts[-1][0].tolist()
 
         for columns in self.read(batch_sampler=batches()):
-            yield Batch(columns, shares.popleft())
+            index, share = parts.popleft()
+            yield Batch(columns, share, _weights_of(self, index))
 
     def fingerprint(self) -> Any:
         """What tells this data from other data, without reading it."""
@@ -183,10 +161,19 @@ class OnDemand:
             len(self),
             len(dataset),
             *map(fingerprints.of_selection, (subset, self.loader.batch_sampler)),
+            *(fingerprints.of_tensors([weights]) for weights in _listed_weights(self)),
         )
 
 
 Data: TypeAlias = InMemory | OnDemand
+
+
+def _weights_of(data: Data, rows: Tensor) -> Tensor | None:
+    return None if data.weights is None else data.weights[rows]
+
+
+def _listed_weights(data: Data) -> list[Tensor]:
+    return [] if data.weights is None else [data.weights]
 
 
 def _are_tensors(part: Any) -> bool:
@@ -220,10 +207,6 @@ def _only_indexes(loader: DataLoader[Any]) -> bool:
     )
 
 
-def _starts_with_an_array(data: Any) -> bool:
-    return isinstance(data, tuple) and len(data) in (1, 2) and getattr(data[0], "ndim", 0) > 0
-
-
 def open_data(data: Any, columns: Columns, batch_size: int, shuffle: bool) -> Data:
     """Check `data`, as far as it is in memory. A DataLoader keeps its own batches and order."""
 
@@ -242,7 +225,7 @@ def open_data(data: Any, columns: Columns, batch_size: int, shuffle: bool) -> Da
         if (tensors := whole_columns(data)) is None:
             return OnDemand(DataLoader(data), columns, evenly(count))
         data = tuple(tensors)
-    elif len(columns.names) == 1 and not _starts_with_an_array(data):
+    elif not columns.are_columns(data):
         data = (data,)  # a list or a tuple of rows, not of columns
     tensors = columns.read(data)
     return InMemory(tensors, evenly(len(tensors[0])))

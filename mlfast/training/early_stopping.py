@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from mlfast.ops.checks import check_count
 
-_MODES = dict.fromkeys(("loss", "reconstruction_error"), "min") | dict.fromkeys(
-    ("accuracy", "sensitivity", "specificity", "roc_auc"), "max"
+_MODES = dict.fromkeys(("loss", "reconstruction_error", "mae"), "min") | dict.fromkeys(
+    ("accuracy", "sensitivity", "specificity", "precision", "f1", "roc_auc", "r2"), "max"
 )
 
 

@@ -1,14 +1,13 @@
 """Matches a DataFrame's columns to those that a model was trained on.
 
-Their names are an attribute of the model, so that they go wherever it is copied or saved. They are
-kept as text, which any file can hold.
+Their names are kept as text, which any file can hold.
 """
 
 from typing import Any
 
 from torch import nn
 
-_ATTRIBUTE = "feature_names_in_"
+from mlfast.training import notes
 
 
 def _features(data: Any) -> Any:
@@ -20,27 +19,17 @@ def _names_in(data: Any) -> list[str] | None:
     return None if columns is None else list(map(str, columns))
 
 
-def names_of(model: nn.Module) -> list[str] | None:
-    """The columns that `model` was trained on, if they had names."""
-    return getattr(model, _ATTRIBUTE, None)
+def learn_columns(model: nn.Module, train: Any) -> None:
+    """Note the columns of `train`. The model's own order stands, unless these are others."""
+    found = _names_in(train)
+    if found is not None and sorted(found) != sorted(notes.read(model, notes.COLUMNS) or ()):
+        notes.write(model, notes.COLUMNS, found)
 
 
-def remember(model: nn.Module, names: list[str] | None) -> None:
-    """Set what `names_of` returns."""
-    if names != names_of(model):
-        setattr(model, _ATTRIBUTE, names)
-
-
-def names_for_training(model: nn.Module, data: Any) -> list[str] | None:
-    """The model's own order stands, unless `data` has other columns."""
-    known, found = names_of(model), _names_in(data)
-    return known if found is None or sorted(found) == sorted(known or ()) else found
-
-
-def by_names(data: Any, names: list[str] | None) -> Any:
-    """`data`, which is `x` or `(x, y)`, with the columns of `x` in the order of `names`."""
+def by_names(data: Any, model: nn.Module) -> Any:
+    """`data`, which is `x` or `(x, y)`, with the columns of `x` in the order that `model` knows."""
     found = _names_in(data)
-    if names is None or found is None or found == names:
+    if found is None or (names := notes.read(model, notes.COLUMNS)) is None or found == names:
         return data
     if set(found) != set(names) or len(set(names)) < max(len(found), len(names)):
         raise ValueError(f"x must have the columns that fit was given, {names}, got {found}")

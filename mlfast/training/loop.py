@@ -10,19 +10,22 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from mlfast.ops.checks import check_count
 from mlfast.training import fingerprints, samples
+from mlfast.training.callbacks import StoppedError, asks_to_stop, check_callbacks
 from mlfast.training.checkpoint import Checkpoint
-from mlfast.training.data import Columns, Data, InMemory, hold_out, open_data
+from mlfast.training.columns import Columns
+from mlfast.training.data import Data, InMemory, hold_out, open_data
 from mlfast.training.early_stopping import EarlyStopping
 from mlfast.training.history import History
 from mlfast.training.learner import Learner, Tally
 from mlfast.training.modes import evaluating, start_training
 from mlfast.training.splits import class_labels, dataset_targets, split_rows
 from mlfast.training.standings import Standings
+from mlfast.training.weights import with_weights
 
 #: Called after each epoch. Returning True ends the run.
 Callback: TypeAlias = Callable[[History], Any]
@@ -46,18 +49,21 @@ class Loop:
         check_count("batch_size", self.batch_size, 1)
         if not isinstance(self.early_stopping, EarlyStopping | None):
             raise TypeError(f"early_stopping must be an EarlyStopping, got {self.early_stopping!r}")
-        if not isinstance(self.callbacks, Sequence) or not all(map(callable, self.callbacks)):
-            raise TypeError(f"callbacks must be a list of functions, got {self.callbacks!r}")
+        check_callbacks("callbacks", self.callbacks)
 
-    def open(self, columns: Columns, train: Any, validation: Any) -> tuple[Data, Data | None]:
+    def open(
+        self, columns: Columns, train: Any, validation: Any, sample_weight: Any, like: Tensor
+    ) -> tuple[Data, Data | None]:
         """Check the data. If early stopping lacks validation data, hold some out of `train`."""
         data = open_data(train, columns, self.batch_size, shuffle=True)
+        if sample_weight is not None:
+            data = with_weights(data, sample_weight, like)
         if validation is not None:
             return data, open_data(validation, columns, self.batch_size, shuffle=False)
         if not (self.early_stopping and self.early_stopping.needs_validation):
             return data, None
         targets = data.columns[-1] if isinstance(data, InMemory) else dataset_targets(train)
-        strata = class_labels(targets) if len(columns.names) > 1 else None
+        strata = class_labels(targets) if columns.has_targets else None
         # The seed is fixed, so that a second run does not validate on rows that the first learnt.
         return hold_out(data, lambda count: split_rows(count, [_HELD_OUT], strata, seed=0))
 
@@ -81,7 +87,7 @@ class Loop:
             checkpoint.resume()
 
         try:
-            with self._restoring_best(standings):
+            with self._restoring_best(standings), contextlib.suppress(StoppedError):
                 self._run_epochs(learner, train, validation, standings, checkpoint)
         except FloatingPointError:
             judged_on = train if validation is None else validation
@@ -139,7 +145,7 @@ class Loop:
         stops = False
         try:
             for callback in self.callbacks:
-                stops |= _is_true(callback(standings.history))
+                stops |= asks_to_stop(callback(standings.history))
         finally:  # a callback that fails does not cost the epoch
             stops = any(learner.processes.gather(stops))
             if checkpoint is not None:
@@ -159,11 +165,6 @@ class Loop:
             unit="batch",
             disable=not (self.progress and learner.processes.is_first),
         )
-
-
-def _is_true(result: Any) -> bool:
-    """A callback's other results, such as a figure or a count of bytes written, mean nothing."""
-    return isinstance(result, (bool, np.bool_, torch.BoolTensor)) and bool(result)
 
 
 def _check_same_data(learner: Learner, *sets: Data | None) -> None:

@@ -1,4 +1,4 @@
-"""A classifier's metrics, each a function of (logits, labels).
+"""The metrics that have names, each a function of all (outputs, targets).
 
 With two classes, class 1 is the positive one. With more, each class is set against the rest, and
 the result is the mean over the classes for which it is defined. It is NaN if there is none.
@@ -55,6 +55,18 @@ def specificity(logits: Tensor, labels: Tensor) -> float:
     return _over_classes(1 - (alarms - found) / (positives.sum() - positives))
 
 
+def precision(logits: Tensor, labels: Tensor) -> float:
+    """The share of alarms that are right. A class that occurs and is never predicted has 0."""
+    positives, alarms, found = _class_counts(logits, labels)
+    return _over_classes(found / alarms.where(alarms > 0, positives))
+
+
+def f1(logits: Tensor, labels: Tensor) -> float:
+    """The harmonic mean of precision and sensitivity."""
+    positives, alarms, found = _class_counts(logits, labels)
+    return _over_classes(2 * found / (positives + alarms))
+
+
 def roc_auc(logits: Tensor, labels: Tensor) -> float:
     """The chance that a positive scores above a negative. A tie counts half."""
     logits, labels = _rows(logits.cpu().double(), labels.cpu())
@@ -83,6 +95,29 @@ def _area(scores: Tensor, is_positive: Tensor) -> float:
     return float((below + not_above).double().mean() / (2 * len(negatives)))
 
 
-BY_NAME: dict[str, Metric] = {
-    metric.__name__: metric for metric in (sensitivity, specificity, roc_auc, confusion_matrix)
-}
+def _errors(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The errors and the targets, in float64 and with a column for each output."""
+    targets = classification.shaped(targets, outputs.shape).cpu().double().reshape(len(outputs), -1)
+    return outputs.cpu().double().reshape(targets.shape) - targets, targets
+
+
+def mae(outputs: Tensor, targets: Tensor) -> float:
+    """The mean absolute error."""
+    return float(_errors(outputs, targets)[0].abs().mean())
+
+
+def r2(outputs: Tensor, targets: Tensor) -> float:
+    """The share of the targets' variance that is explained, averaged over the outputs that vary."""
+    errors, targets = _errors(outputs, targets)
+    varies = (targets != targets[0]).any(0)
+    return float((1 - errors.square().mean(0) / targets.var(0, correction=0))[varies].mean())
+
+
+def _by_name(*metrics: Metric) -> dict[str, Metric]:
+    return {metric.__name__: metric for metric in metrics}
+
+
+IN_DETAIL = _by_name(sensitivity, specificity, roc_auc, confusion_matrix)  # `evaluate`'s default
+OF_CLASSIFIERS = IN_DETAIL | _by_name(precision, f1)
+OF_REGRESSION = _by_name(mae, r2)
+BY_NAME = OF_CLASSIFIERS | OF_REGRESSION

@@ -2,44 +2,57 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mlfast.training import classification, predictions
+from mlfast.training import classification, labels, notes, predictions
+from mlfast.training import metrics as known_metrics
 from mlfast.training.alignment import Aligned
-from mlfast.training.data import Columns, Data, place
+from mlfast.training.calling import TARGET_NAMES, Call, field, logits_of
+from mlfast.training.columns import place
+from mlfast.training.data import Batch, Data
+from mlfast.training.forms import Examples
 from mlfast.training.learner import Tally
 from mlfast.training.losses import Criterion, Loss
-from mlfast.training.metrics import BY_NAME, Metric
+from mlfast.training.metrics import Metric
 from mlfast.training.modes import evaluating
 from mlfast.training.processes import Processes
+from mlfast.training.results import Results
 
 MOST_CLASSES = 1000
-_MOST_OUTPUTS_KEPT = 1 << 18
-_BATCHES_AT_ONCE = 32  # adding up a batch's metrics takes as long as a small model's forward pass
 
 
 class Objective:
-    """It remembers what it learns of the model, so it serves one call of the trainer."""
+    """It remembers what it learns of the model, so it serves one call of the trainer.
 
-    def __init__(self, model: nn.Module, loss: Loss, mixed_precision: torch.dtype | None) -> None:
-        self.model, self.mixed_precision = model, mixed_precision
+    `train` is the data from which the model is to learn its classes and the form of its inputs.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss | None,
+        mixed_precision: torch.dtype | None,
+        train: Any = None,
+    ) -> None:
+        self.model, self.mixed_precision, self.call = model, mixed_precision, Call(model)
         self.criterion = Criterion(loss, self.like.dtype)
-        self.inputs, self.examples = (
-            Columns(("x",), self._inputs),
-            Columns(("x", "y"), self._examples),
-        )
-        self.example_outputs: Any = None  # of two rows
-        self._input_dtype: torch.dtype | None = None
+        keys, signature = notes.read(model, notes.INPUTS), self.call.signature
+        self.inputs = Examples(self._inputs, signature, keys, None)
+        self.examples = Examples(self._examples, signature, keys, self._encode)
+        self.example_outputs: Any = None  # the logits of two rows
+        self.may_have_loss = False  # whether the outputs are the kind that holds one
+        self.check_metrics: Callable[[Criterion], None] = lambda _: None  # once the loss is known
+        self._train, self._is_tried = train, False
         self._metrics: dict[int, Aligned] = {}
 
     @property
     def like(self) -> Tensor:
         """A tensor with the model's device and dtype."""
-        tensors = (*self.model.parameters(), *self.model.buffers(), torch.empty(0))
+        tensors = itertools.chain(self.model.parameters(), self.model.buffers(), [torch.empty(0)])
         return next(tensor for tensor in tensors if tensor.is_floating_point())
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
@@ -48,36 +61,42 @@ class Objective:
             return contextlib.nullcontext()
         return torch.autocast(self.like.device.type, self.mixed_precision, cache_enabled=False)
 
-    def run(self, model: nn.Module, x: Tensor) -> Any:
+    def run(self, model: Any, x: Sequence[Tensor], y: Tensor | None = None) -> Any:
         """The outputs of the model or its wrapper, with the rows' axis even if it squeezes that."""
-        outputs = model(x)
-        if x.shape[0] == 1 and isinstance(outputs, Tensor):
+        outputs = self.call(model, x, y)
+        if x[0].shape[0] == 1 and isinstance(outputs, Tensor):
             usual_axes = max(1, getattr(self.example_outputs, "ndim", 0))
             return outputs[None] if outputs.ndim < usual_axes else outputs
         return outputs
 
-    def loss(self, outputs: Any, y: Tensor, processes: Processes, share: float) -> Tensor:
-        """The loss of this process's rows if it is separable, and otherwise the whole batch's."""
-        if 0 < share < 1 and not self.criterion.is_separable:
+    def loss(self, model: Any, batch: Batch, processes: Processes) -> tuple[Tensor, Any]:
+        """The loss and the logits of this process's rows.
+
+        A loss that is not separable is the whole batch's.
+        """
+        *x, y = batch.columns
+        outputs = own = self.run(model, x, y)
+        if 0 < batch.share < 1 and not self.criterion.is_separable_with(batch.weights):
             outputs, y = processes.whole_batch(outputs, y)
-        return self.criterion(outputs, y)
+        return self.criterion(outputs, y, batch.weights), logits_of(own)
 
     def aligned(self, metric: Metric) -> Metric:
         """`metric`, for targets of any shape that fits the outputs. Ours take those already."""
-        if metric in BY_NAME.values():
+        if metric in known_metrics.BY_NAME.values():
             return metric
         return self._metrics.setdefault(id(metric), Aligned(metric, self.like.dtype, is_loss=False))
 
-    def predictions(self, data: Data, read: Callable[[Tensor], Tensor] = lambda out: out) -> Tensor:
-        """What `read` makes of the model's outputs, batch by batch, for all rows."""
+    def predictions(self, data: Data, read: Callable[[Tensor], Tensor]) -> Tensor:
+        """What `read` makes of the model's logits, batch by batch, for all rows."""
 
-        def predict(x: Tensor) -> Tensor:
+        def predict(x: Sequence[Tensor]) -> Tensor:
             with self.precision():
-                outputs = self.run(self.model, x)
-            return read(outputs if self.mixed_precision is None else outputs.to(self.like.dtype))
+                logits = logits_of(self.run(self.model, x))
+            _check_is_tensor(logits, "to predict")
+            return read(logits if self.mixed_precision is None else logits.to(self.like.dtype))
 
         with evaluating(self.model):
-            parts = (predict(*x) for x, _ in data.batches())
+            parts = (predict(batch.columns) for batch in data.batches())
             return predictions.joined(parts, predictions.expected_rows(data))
 
     def measure(
@@ -89,17 +108,17 @@ class Objective:
     ) -> dict[str, Any]:
         """The loss, a classifier's accuracy, and `metrics`, which see all rows at once.
 
-        `in_detail` adds all of a classifier's metrics, if its outputs are few enough to keep.
+        `in_detail` adds the usual metrics of the loss, if the outputs are few enough to keep.
         """
         results, kept = Results(self.criterion, Tally()), list[tuple[Tensor, Tensor]]()
         with evaluating(self.model, self.criterion.loss), self.precision():
-            for (x, y), share in data.batches(processes):
-                if share:
-                    outputs = self.run(self.model, x)
-                    results.add(self.loss(outputs, y, processes, share), outputs, y, share)
-                    if in_detail and not kept and self._has_few_classes(outputs, y):
-                        metrics = {**BY_NAME, **metrics}
-                    kept += [(outputs.cpu(), y.cpu())] if metrics else []
+            for batch in data.batches(processes):
+                if batch.share:
+                    loss, logits = self.loss(self.model, batch, processes)
+                    results.add(loss, logits, batch)
+                    if in_detail and not kept:
+                        metrics = {**self._usual_metrics(logits, batch.columns[-1]), **metrics}
+                    kept += [(logits.cpu(), batch.columns[-1].cpu())] if metrics else []
         results.flush()
         values: dict[str, Any] = results.tally.means(processes)
         if metrics:
@@ -111,85 +130,115 @@ class Objective:
                 values |= {name: self.aligned(f)(outputs, targets) for name, f in metrics.items()}
         return values
 
-    def _has_few_classes(self, outputs: Tensor, y: Tensor) -> bool:
-        return (
-            self.criterion.counts_labels(y)
-            and outputs.ndim <= 2
-            and classification.class_count(outputs) <= MOST_CLASSES
-        )
+    def _usual_metrics(self, logits: Any, y: Tensor) -> Mapping[str, Metric]:
+        if self.criterion.regresses and logits.ndim <= 2 and logits[0].numel() <= MOST_CLASSES:
+            return known_metrics.OF_REGRESSION
+        if self.criterion.counts_labels(y) and logits.ndim <= 2:
+            is_few = classification.class_count(logits) <= MOST_CLASSES
+            return known_metrics.IN_DETAIL if is_few else {}
+        return {}
 
-    def _inputs(self, x: Tensor) -> Sequence[Tensor]:
-        x = place("x", x, self.like)
-        if self._input_dtype is None:
-            # A run that resumes must draw the same random numbers, though it tries the model again.
-            same_draws = torch.random.fork_rng([x.device] if x.is_cuda else [])
-            with evaluating(self.model), self.precision(), same_draws:
-                self._input_dtype, self.example_outputs = self._try_model(x[:2])
-                if len(x) == 1:  # which a model may squeeze, unless it takes no more than one row
-                    with contextlib.suppress(Exception):
-                        self.example_outputs = self.model(torch.cat([x, x]).to(self._input_dtype))
-        return (x.to(self._input_dtype),)
+    def _encode(self, y: Any) -> Any:
+        train, self._train = self._train, None
+        are_names = labels.are_names(y)
+        classes = notes.read(self.model, notes.CLASSES)
+        if are_names and self.criterion.regresses:
+            raise ValueError("y must be numbers for a regression, got text or categories")
+        if train is not None:
+            targets_in = lambda batch: self.examples.take_apart(batch)[1]  # noqa: E731
+            try:
+                classes = labels.find_classes(train, targets_in, classes) if are_names else None
+            except Exception:
+                self._train = train
+                raise
+            notes.write(self.model, notes.CLASSES, classes)
+            notes.write(self.model, notes.INPUTS, self.examples.keys)
+        if are_names and classes is None:
+            raise ValueError("y must be numbers, as the model was not trained on named classes")
+        return labels.encode(y, classes) if are_names and classes is not None else y
 
-    def _try_model(self, x: Tensor) -> tuple[torch.dtype, Tensor]:
-        """Integers may be tokens or measurements, and only the model knows which."""
-        if not x.is_floating_point():
-            for dtype in dict.fromkeys((x.dtype, torch.int64)):
-                with contextlib.suppress(RuntimeError, TypeError):
-                    return dtype, self.model(x.to(dtype, copy=True))
-        return self.like.dtype, self.model(x.to(self.like.dtype, copy=True))
+    def _inputs(self, *x: Tensor) -> Sequence[Tensor]:
+        return self._placed(self.inputs, x, None)
 
-    def _examples(self, x: Tensor, y: Tensor) -> Sequence[Tensor]:
-        (x,), y, criterion = self._inputs(x), place("y", y, self.like), self.criterion
+    def _examples(self, *columns: Tensor) -> Sequence[Tensor]:
+        is_first, criterion = not self._is_tried, self.criterion
+        y = place("y", columns[-1], self.like)
+        as_taken = y.long() if classification.are_labels(y) else y
+        x = self._placed(self.examples, columns[:-1], as_taken)
+        try:
+            if is_first:
+                self._settle_loss([part[:2] for part in x], as_taken[:2])
+        except Exception:
+            self._is_tried = False
+            raise
         if criterion.is_default or criterion.counts_labels(y):
             ignored = None if criterion.is_default else criterion.ignored_label
             classification.check_labels(y, self.example_outputs, ignored)
-            y = y.long()
-        return x, y
+        is_given_labels = criterion.is_default or criterion.counts_labels(y) or self.call.target
+        return *x, as_taken if is_given_labels else y
+
+    def _placed(self, form: Examples, x: Sequence[Tensor], y: Tensor | None) -> list[Tensor]:
+        like = self.like
+        x = [place("x", part, like) for part in x]
+        if not self._is_tried:
+            rows = [part[:2] for part in x], None if y is None else y[:2]
+            with self._trying():
+                outputs = self.call.learn(form.keys, form.target_key, *rows, like.dtype)
+                if len(x[0]) == 1:  # which a model may squeeze, unless it takes only one row
+                    with contextlib.suppress(Exception):
+                        twice = self._converted([torch.cat([part, part]) for part in x])
+                        outputs = self.call(self.model, twice)
+            self.example_outputs, self._is_tried = logits_of(outputs), True
+            has_parameter = self.call.target_parameter(form.target_key) is not None
+            self.may_have_loss = has_parameter and not isinstance(outputs, Tensor)
+        return self._converted(x)
+
+    def _converted(self, x: Sequence[Tensor]) -> list[Tensor]:
+        return [part.to(dtype) for part, dtype in zip(x, self.call.dtypes, strict=True)]
+
+    @contextlib.contextmanager
+    def _trying(self) -> Iterator[None]:
+        """A run that resumes must draw the same random numbers, though it tries the model again."""
+        like = self.like
+        same_draws = torch.random.fork_rng([like.device] if like.is_cuda else [])
+        with evaluating(self.model), self.precision(), same_draws:
+            yield
+
+    def _settle_loss(self, x: list[Tensor], y: Tensor) -> None:
+        """Where no loss was named, the model's own comes before cross-entropy."""
+        criterion, logits = self.criterion, self.example_outputs
+        if criterion.may_be_models_own and self._has_own_loss(x, y):
+            criterion.defer_to_model(classification.fit_labels(logits, y))
+        elif self.examples.are_targets_missing:
+            raise ValueError(
+                f"a dict must have its targets under one of {TARGET_NAMES}, unless the model "
+                f"returns a loss, got {self.examples.keys}. With arrays, call fit((X, y))"
+            )
+        elif criterion.is_named:
+            _check_is_tensor(logits, "for a loss that has a name")
+        classes = notes.read(self.model, notes.CLASSES)
+        if classes and isinstance(logits, Tensor):
+            classification.check_class_count(classes, logits)
+        self.check_metrics(criterion)
+
+    def _has_own_loss(self, x: list[Tensor], y: Tensor) -> bool:
+        call, logits = self.call, self.example_outputs
+        needed, is_unlabelled = call.target, self.examples.are_targets_missing
+        if self.may_have_loss and not is_unlabelled:
+            call.target = needed or call.target_parameter(self.examples.target_key)
+        if call.target is None and isinstance(logits, Tensor) and not is_unlabelled:
+            return False  # any loss that it returns knows nothing of the targets
+        if classification.fit_labels(logits, y):
+            classification.check_labels(y, logits, self.criterion.ignored_label)
+        with self._trying():
+            loss = field(call(self.model, [part.clone() for part in x], y), "loss")
+        call.target = needed if loss is None else call.target
+        return loss is not None
 
 
-class Results:
-    """Collects batches' losses and predictions, and adds them to a tally many at a time."""
-
-    def __init__(self, criterion: Criterion, tally: Tally) -> None:
-        self.criterion, self.tally = criterion, tally
-        self._batches = self._kept = 0
-        self._losses, self._masses = list[Tensor](), list[float]()
-        self._outputs, self._labels = list[Tensor](), list[Tensor]()
-
-    def add(self, loss: Tensor, outputs: Tensor, y: Tensor, share: float) -> int:
-        """Take one batch. Returns how many batches this has just added to the tally."""
-        self._batches += 1
-        if share:
-            is_whole_sum = self.criterion.is_summed and not self.criterion.is_separable
-            self._losses.append(loss * share if is_whole_sum else loss)
-            self._masses.append(self.criterion.mass(y))
-            if self.criterion.counts_labels(y):
-                self._outputs.append(outputs.detach())
-                self._kept += outputs.numel()
-                self._labels.append(y)
-        is_full = self._batches == _BATCHES_AT_ONCE or self._kept > _MOST_OUTPUTS_KEPT
-        return self.flush() if is_full else 0
-
-    def flush(self) -> int:
-        """Add the waiting batches to the tally, and return how many they were."""
-        if self._losses:
-            losses = torch.stack(self._losses).flatten().tolist()
-            pairs = zip(losses, self._masses, strict=True)  # a mean over nothing is NaN
-            totals = losses if self.criterion.is_summed else [loss * m for loss, m in pairs if m]
-            self.tally.add("loss", sum(totals), sum(self._masses))
-        if self._labels:
-            outputs = self._outputs
-            if all(part.ndim == 2 for part in outputs):
-                outputs = [torch.cat(outputs)]
-            predicted = _end_to_end([classification.predicted_labels(part) for part in outputs])
-            labels = _end_to_end(self._labels)
-            counts = labels != self.criterion.ignored_label
-            self.tally.add("accuracy", ((predicted == labels) & counts).sum(), counts.sum())
-        for waiting in (self._losses, self._masses, self._outputs, self._labels):
-            waiting.clear()
-        count, self._batches, self._kept = self._batches, 0, 0
-        return count
-
-
-def _end_to_end(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor if tensor.ndim == 1 else tensor.flatten() for tensor in tensors])
+def _check_is_tensor(logits: Any, purpose: str) -> None:
+    if not isinstance(logits, Tensor):
+        raise TypeError(
+            f"{purpose}, the model must return a tensor or something with `logits`, "
+            f"got {type(logits).__name__}"
+        )

@@ -83,6 +83,7 @@ class Optimization:
         scheduler: Any,
         schedule_every: str | None,
         scaled_on: torch.device | None,
+        clip_norm: float | None,
     ) -> None:
         self.optimizer: Optimizer = (
             optimizer(_parameters(model, lr), lr=lr) if callable(optimizer) else optimizer
@@ -106,6 +107,9 @@ class Optimization:
         )
         self.scaler = None if scaled_on is None else torch.GradScaler(scaled_on.type)
         self.reevaluates = isinstance(self.optimizer, torch.optim.LBFGS)
+        self.clip_norm = clip_norm
+        if self.reevaluates and clip_norm is not None:
+            raise ValueError("clip_norm would mislead L-BFGS, which needs the true gradient")
 
     def backward(self, loss: Tensor) -> None:
         """Compute the gradients of `loss`, scaled to fit float16 if need be."""
@@ -117,6 +121,8 @@ class Optimization:
             self.optimizer.step(gradients)  # type: ignore[arg-type]
         else:
             gradients()
+            if self.clip_norm is not None:
+                self._clip(self.clip_norm)
             if self.scaler is None:
                 take_step(self.optimizer)
             else:
@@ -124,6 +130,14 @@ class Optimization:
                 self.scaler.update()
         if self.schedules_batches:
             self.scheduler.step()
+
+    def _clip(self, norm: float) -> None:
+        if self.scaler is not None:
+            self.scaler.unscale_(self.optimizer)
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+        nn.utils.clip_grads_with_norm_(parameters, norm, nn.utils.get_total_norm(dense))
 
     def end_epoch(self, metrics: Mapping[str, float]) -> None:
         """Advance a scheduler that counts epochs."""
@@ -139,6 +153,7 @@ class Optimization:
         return {
             "optimizer": type(self.optimizer).__name__,
             **_arguments(self.optimizer, self.optimizer.defaults),
+            "clip_norm": self.clip_norm,
             "scheduler": (
                 type(self.scheduler).__name__,
                 self.schedules_batches,

@@ -37,16 +37,18 @@ def take(data: Data) -> Sample:
             [list(map(fingerprints.of_values, column)) for column in reading]
             for reading in (first, second)
         ]
+        name, *target = data.columns.names
+        names = [name, *(f"input {i}" for i in range(1, len(first) - len(target))), *target]
         steady = {
             name: summary
-            for name, summary, again in zip(data.columns.names, *summaries, strict=True)
+            for name, summary, again in zip(names, *summaries, strict=True)
             if fingerprints.agree(summary, again)
         }
     except Exception:
         return Sample()
     batch = [
         column[0] if name in steady else torch.zeros_like(column[0])
-        for name, column in zip(data.columns.names, first, strict=True)
+        for name, column in zip(names, first, strict=True)
     ]
     if len(batch) > 1 and (labels := _listed_labels(data.loader.dataset)):
         steady["listed labels"] = labels

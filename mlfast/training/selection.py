@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from mlfast.training.early_stopping import EarlyStopping
+from mlfast.training.metrics import BY_NAME
 from mlfast.training.trainer import Trainer
 
 
@@ -47,7 +48,7 @@ def select(
     for key, trainer in candidates.items():
         with contextlib.suppress(FloatingPointError):
             trainer.fit(train, validation)
-            results = trainer.evaluate(validation)
+            results = trainer.evaluate(validation, [name] if name in BY_NAME else None)
             ranks[key], scores[key] = rule.score(results), float(results[name])
     if not any(map(math.isfinite, ranks.values())):
         raise ValueError(f"no candidate has a finite {name}, got {scores}")

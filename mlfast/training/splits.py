@@ -1,12 +1,14 @@
 """Seeded, stratified splits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset
+
+from mlfast.training.calling import TARGET_NAMES
 
 
 def split_rows(count: int, shares: Sequence[float], strata: Any, seed: int) -> list[Tensor]:
@@ -50,7 +52,15 @@ def dataset_targets(dataset: Any) -> Any:
     return targets if targets is not None and len(targets) == len(dataset) else None
 
 
+def _lengths(column: Any) -> list[int]:
+    if isinstance(column, Mapping):
+        return [length for part in column.values() for length in _lengths(part)]
+    return [len(column)]
+
+
 def _take(column: Any, rows: Tensor) -> Any:
+    if isinstance(column, Mapping):
+        return {key: _take(part, rows) for key, part in column.items()}
     if isinstance(column, (list, tuple)):
         return [column[row] for row in rows.tolist()]
     return getattr(column, "iloc", column)[rows.numpy()]
@@ -63,8 +73,8 @@ def split(
 
     Parameters
     ----------
-    data : (x, y) or Dataset
-        x and y are arrays, tensors, DataFrames, Series or lists.
+    data : (x, y), (x1, x2, ..., y), dict or Dataset
+        The parts are arrays, tensors, DataFrames, Series, lists, or dicts of those.
     validation, test : float
         Shares of the rows. A share of 0 gives None.
     seed : int
@@ -85,18 +95,23 @@ def split(
         )
     if isinstance(data, Dataset):
         count, targets = len(data), dataset_targets(data)  # type: ignore[arg-type]
-    elif isinstance(data, (tuple, list)) and len(data) == 2:
-        count, targets = len(data[0]), data[1]
-        if len(targets) != count:
-            raise ValueError(f"x and y must have equal lengths, got {count} and {len(targets)}")
+    elif isinstance(data, Mapping) or (isinstance(data, (tuple, list)) and len(data) > 1):
+        parts = data if isinstance(data, Mapping) else dict(enumerate(data))
+        count, *others = _lengths(parts)
+        if others := [length for length in others if length != count]:
+            raise ValueError(f"x and y must have equal lengths, got {count} and {others[0]}")
+        keys = TARGET_NAMES if isinstance(data, Mapping) else [len(data) - 1]
+        targets = next((parts[key] for key in keys if key in parts), None)
     else:
-        raise TypeError(f"data must be (x, y) or a Dataset, got {type(data).__name__}")
+        raise TypeError(f"data must be (x, y), a dict or a Dataset, got {type(data).__name__}")
 
     def part(rows: Tensor) -> Any:
         if isinstance(data, Dataset):
             return Subset(data, rows.tolist())
+        if isinstance(data, Mapping):
+            return _take(data, rows)
         return tuple(_take(column, rows) for column in data)
 
-    parts = split_rows(count, (validation, test), class_labels(targets) if stratify else None, seed)
-    train, validating, testing = (part(rows) if len(rows) else None for rows in parts)
+    sets = split_rows(count, (validation, test), class_labels(targets) if stratify else None, seed)
+    train, validating, testing = (part(rows) if len(rows) else None for rows in sets)
     return train, validating, testing

@@ -1,31 +1,42 @@
 """The `Learner` that follows the gradient of a loss."""
 
-import functools
+import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mlfast.training import behaviour, fingerprints
+from mlfast.training.callbacks import Step, StepCallback, StoppedError, asks_to_stop
 from mlfast.training.cuda_graph import Captured, Passes
-from mlfast.training.data import Data, InMemory
+from mlfast.training.data import Batch, Data, InMemory
 from mlfast.training.learner import Learner, Tally
 from mlfast.training.metrics import Metric
 from mlfast.training.modes import start_training_with
-from mlfast.training.objective import Objective, Results
+from mlfast.training.objective import Objective
 from mlfast.training.optimization import Optimization
 from mlfast.training.processes import Processes
+from mlfast.training.results import Results
 
 _BETWEEN_REPORTS = 1 << 35  # rows times parameters: about a second
+
+
+@dataclass(frozen=True)
+class Stepping:
+    """How a run takes its steps, as `Trainer`'s arguments of these names say."""
+
+    accumulate: int
+    step_callbacks: Sequence[StepCallback]
+    cuda_graph: bool
 
 
 class Supervised(Learner):
     """Steps are autograd's, unless the model offers fused ones that give the same result.
 
-    It offers them through `fused_steps(optimizer, x, y, batch_size)`. That returns None, or a
-    function of `(rows, sizes)` that takes a step of cross-entropy for each batch, and returns
-    each row's loss and whether it was classified correctly.
+    It offers them through `fused_steps(optimizer, job)`, as `ops.mlp.fused_steps` describes.
     """
 
     objective = "loss"
@@ -36,15 +47,14 @@ class Supervised(Learner):
         optimization: Optimization,
         metrics: Mapping[str, Metric],
         processes: Processes,
-        cuda_graph: bool,
+        stepping: Stepping,
     ) -> None:
         self.model, self.processes = goal.model, processes
         self.goal, self.optimization, self.metrics = goal, optimization, metrics
-        self.cuda_graph = cuda_graph
+        self.stepping, self._steps = stepping, 0
         self._trained: list[bool] = []
-        self._passes: Passes
-        self._share = 1.0  # of the present batch, that this process counts
-        self._weight = 1.0  # of this process's loss, against the mean over processes
+        self._runner: Any = self.model  # or a wrapper around it
+        self._captured: Passes | None = None
         self._behaviour_of_metrics: dict[str, Any] | None = None
         loss = goal.criterion.loss
         self._loss_module = loss if isinstance(loss, nn.Module) else nn.Module()
@@ -70,28 +80,31 @@ class Supervised(Learner):
             "loss": fingerprints.of_loss(self.goal.criterion.loss),
             "list of metrics": list(self.metrics),
             "mixed_precision": self.goal.mixed_precision,
+            "accumulate": self.stepping.accumulate,
         }
 
     def plan(self, epochs: int, batches: int) -> dict[str, Any]:
-        return {"schedule": self.optimization.schedule(epochs, batches)}
+        steps = -(-batches // self.stepping.accumulate)
+        return {"schedule": self.optimization.schedule(epochs, steps)}
 
     def behaviour(self, batch: Sequence[Tensor]) -> dict[str, Any]:
         groups = {"set of parameter groups": self.optimization.groups(self.model)}
         if not batch:
             return groups
-        x, y = batch
+        *x, y = batch
         if self._behaviour_of_metrics is None:  # once, as a metric may log what it is given
             self._behaviour_of_metrics = behaviour.of_metrics(self.goal, self.metrics, y)
         metrics = {"metric": self._behaviour_of_metrics}
         return groups | metrics | behaviour.of_model_and_loss(self.goal, x, y)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.optimization.state_dict() | {"loss": self._loss_state()}
+        return self.optimization.state_dict() | {"loss": self._loss_state(), "steps": self._steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimization.load_state_dict(state)
+        self._steps = state.get("steps", 0)  # format 1 has neither this nor the loss
         for name, tensor in self._loss_state().items():
-            tensor.copy_(state.get("loss", {}).get(name, tensor))  # format 1 has none
+            tensor.copy_(state.get("loss", {}).get(name, tensor))
 
     def _loss_state(self) -> dict[str, Tensor]:
         """The tensors of the loss that training may change."""
@@ -104,11 +117,16 @@ class Supervised(Learner):
         if (
             offer is not None
             and isinstance(data, InMemory)
+            and len(data.columns) == 2
+            and data.weights is None
+            and self.optimization.clip_norm is None
+            and self.stepping.accumulate == 1
             and data.columns[1].numel() == len(data.columns[1])
             and self.goal.criterion.is_default
             and self.goal.mixed_precision is None
             and self.processes.count == 1
             and not self.optimization.schedules_batches
+            and not self.stepping.step_callbacks
         ):
             return offer(
                 self.model, self.optimization.optimizer, *data.columns, data.sampling.batch_size
@@ -121,63 +139,101 @@ class Supervised(Learner):
             losses, hits = steps(rows, sizes)
             tally.add("loss", losses.sum(dtype=torch.float64), len(rows))
             tally.add("accuracy", hits.sum(), len(rows))
+            self._steps += len(sizes)
             yield len(sizes)
 
     def _by_autograd(self, data: Data, epoch: int, tally: Tally) -> Iterator[int]:
-        results, passes = Results(self.goal.criterion, tally), self._prepare_passes()
-        for (x, y), share in data.batches(self.processes, epoch):
-            if self.processes.count > 1:
-                self._share, self._weight = share, self._weight_of_loss(y, share)
-            if batches := results.add(*self._step(passes, x, y), y, share):
-                yield batches
+        results, batches = Results(self.goal.criterion, tally), data.batches(self.processes, epoch)
+        self._prepare_passes()
+        while group := list(itertools.islice(batches, self.stepping.accumulate)):
+            parts = self._parts_of_step(group)
+            evaluations = self._step(group, parts)
+            self._steps += 1
+            if self.stepping.step_callbacks:
+                losses = (float(loss) * p for (loss, _), p in zip(evaluations, parts, strict=True))
+                self._call_back(Step(self._steps, epoch, sum(losses)))
+            for (loss, logits), batch in zip(evaluations, group, strict=True):
+                if count := results.add(loss, logits, batch):
+                    yield count
         yield results.flush()
 
-    def _weight_of_loss(self, y: Tensor, share: float) -> float:
+    def _call_back(self, step: Step) -> None:
+        answers = [asks_to_stop(callback(step)) for callback in self.stepping.step_callbacks]
+        if any(self.processes.gather(any(answers))):
+            raise StoppedError
+        self._prepare_passes()
+
+    def _parts_of_step(self, group: list[Batch]) -> list[float]:
+        """The factors that make the sum of the batches' losses the loss of all their rows."""
+        criterion = self.goal.criterion
+        if len(group) == 1 or criterion.is_summed:
+            return [1.0] * len(group)
+        own = [criterion.mass(batch.columns[-1]) if batch.share else 0.0 for batch in group]
+        masses = [sum(parts) for parts in zip(*self.processes.gather(own), strict=True)]
+        return [mass / (sum(masses) or 1) for mass in masses]
+
+    def _part_of_batch(self, batch: Batch) -> float:
         """The factor that makes the mean of the processes' losses the whole batch's."""
-        criterion, count = self.goal.criterion, self.processes.count
-        if not criterion.is_separable:  # each has the whole batch's
-            return 1.0
+        criterion, count, share = self.goal.criterion, self.processes.count, batch.share
+        if count == 1 or not criterion.is_separable_with(batch.weights):
+            return 1.0  # each has the whole batch's
         if criterion.is_summed:
             return count * float(share > 0)
-        if criterion.is_default or not criterion.counts_labels(y):
-            return count * share
-        masses = self.processes.gather(criterion.mass(y) if share else 0.0)
+        masses = self.processes.gather(criterion.mass(batch.columns[-1]) if share else 0.0)
         return count * masses[self.processes.rank] / (sum(masses) or 1)
 
-    def _step(self, passes: Passes, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """Update the weights, and return the loss and the outputs from before that."""
-        evaluations = []
+    def _step(self, group: list[Batch], parts: list[float]) -> list[tuple[Tensor, Any]]:
+        """Update the weights, and return each batch's loss and logits from before that."""
+        factors = [p * self._part_of_batch(batch) for p, batch in zip(parts, group, strict=True)]
+        evaluations: list[tuple[Tensor, Any]] = []
 
         def gradients() -> Tensor:
-            evaluations.append(passes(x, y))
-            loss = evaluations[-1][0]
-            if self.optimization.reevaluates:  # all processes must search the same line
-                self.processes.add_up([loss := loss.clone()], self._weight / self.processes.count)
-            return loss
+            if self._captured is not None:
+                (batch,) = group
+                weights = [] if batch.weights is None else [batch.weights]
+                latest = [self._captured(*batch.columns, *weights)]
+            else:
+                latest = self._gradients(group, factors)
+            evaluations.extend([] if evaluations else latest)
+            if not self.optimization.reevaluates:
+                return latest[0][0]
+            total: Any = sum(f * loss for f, (loss, _) in zip(factors, latest, strict=True))
+            self.processes.add_up([total], 1 / self.processes.count)  # all search the same line
+            return total
 
         self.optimization.step(gradients)
-        return evaluations[0]
+        return evaluations
 
-    def _prepare_passes(self) -> Passes:
+    def _prepare_passes(self) -> None:
         """DDP and a graph fix which parameters get gradients, and are redone if that changes."""
+        if self.processes.count == 1 and not self.stepping.cuda_graph:
+            return
         trained = [parameter.requires_grad for parameter in self.model.parameters()]
-        if trained != self._trained:
-            self._trained, self._passes = trained, functools.partial(self._run_passes, self.model)
-            if self.processes.count > 1:
-                shared = nn.parallel.DistributedDataParallel(
-                    self.model, find_unused_parameters=True
-                )
-                self._passes = functools.partial(self._run_passes, shared)
-            elif self.cuda_graph:
-                self._passes = Captured(self._passes, self.model, self.goal.like.device)
-        return self._passes
+        if trained == self._trained:
+            return
+        self._trained = trained
+        if self.processes.count > 1:
+            self._runner = nn.parallel.DistributedDataParallel(
+                self.model, find_unused_parameters=True
+            )
+        else:
+            self._captured = Captured(self._of_tensors, self.model, self.goal.like.device)
 
-    def _run_passes(self, model: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        for group in self.optimization.optimizer.param_groups:  # `zero_grad` takes 10 times longer
-            for parameter in group["params"]:
+    def _of_tensors(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        """`_gradients` of one batch's columns and then any weights, as a graph takes them."""
+        count = len(self.goal.call.dtypes) + 1
+        return self._gradients([Batch(tensors[:count], 1.0, *tensors[count:])], [1.0])[0]
+
+    def _gradients(self, group: list[Batch], factors: list[float]) -> list[tuple[Tensor, Any]]:
+        for options in self.optimization.optimizer.param_groups:  # `zero_grad` is 10 times slower
+            for parameter in options["params"]:
                 parameter.grad = None
-        with self.goal.precision():
-            outputs = self.goal.run(model, x)
-            loss = self.goal.loss(outputs, y, self.processes, self._share)
-        self.optimization.backward(loss if self._weight == 1 else self._weight * loss)
-        return loss.detach(), outputs
+        evaluations = []
+        for batch, factor in zip(group, factors, strict=True):
+            waits = self.processes.count > 1 and batch is not group[-1]
+            with self._runner.no_sync() if waits else contextlib.nullcontext():
+                with self.goal.precision():
+                    loss, logits = self.goal.loss(self._runner, batch, self.processes)
+                self.optimization.backward(loss if factor == 1 else factor * loss)
+            evaluations.append((loss.detach(), logits))
+        return evaluations

@@ -53,8 +53,9 @@ def test_a_frozen_backbone_stays_bit_identical(make, in_features):
 def test_stages_thaw_from_the_head_down_at_lower_rates():
     resnet = transfer(models.resnet18(), 3)
     assert resnet.stages[:2] == [resnet.network.layer4, resnet.network.layer3]
-    rates = [group["lr"] for group in resnet.parameter_groups(1)]
-    assert rates[:3] == [1, 0.1, 0.05]
+    assert {group["lr"] for group in resnet.parameter_groups(1)} == {1}
+    groups = transfer(small_backbone(), 3, lr_factor=0.1).parameter_groups(1)
+    assert [group["lr"] for group in groups[:3]] == [1, 0.1, 0.05]
 
     model, blocks = transfer(small_backbone(), 3), []
     before = copy.deepcopy(model.state_dict())

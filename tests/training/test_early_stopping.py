@@ -50,8 +50,8 @@ def test_stops_and_restores_the_best_weights_and_buffers(losses, stopping, epoch
 
 
 def test_bad_settings():
-    with pytest.raises(ValueError, match="mode must be 'min' or 'max' to monitor 'val_f1'"):
-        EarlyStopping(monitor="val_f1")
+    with pytest.raises(ValueError, match="mode must be 'min' or 'max' to monitor 'val_kappa'"):
+        EarlyStopping(monitor="val_kappa")
     with pytest.raises(ValueError, match="patience must be at least 1"):
         EarlyStopping(0)
     with pytest.raises(ValueError, match=r"monitor must be one of .*val_loss, got 'val_accuracy'"):

@@ -249,7 +249,7 @@ def test_progress_counts_batches(capsys):
     [
         ({"optimizer": "adamm"}, "optimizer must be"),
         ({"lr": -1}, "lr must be"),
-        ({"metrics": ["f1"]}, "a metric must be"),
+        ({"metrics": ["f2"]}, "a metric must be"),
         ({"metrics": [lambda *_: 0, lambda *_: 1]}, "different names"),
         ({"mixed_precision": True}, "mixed_precision must be"),
         ({"optimizer": functools.partial(torch.optim.SGD, lr=0.5)}, "give it once"),

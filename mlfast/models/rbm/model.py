@@ -14,15 +14,15 @@ from mlfast.models.rbm import likelihood
 from mlfast.models.rbm.chains import make_chains
 from mlfast.models.rbm.estimation import estimate_log_partition
 from mlfast.models.rbm.likelihood import LogPartition
-from mlfast.models.rbm.training import ContrastiveDivergence, learning_rates, with_weights
+from mlfast.models.rbm.training import ContrastiveDivergence, learning_rates
 from mlfast.ops.checks import check_count
 from mlfast.ops.precision import working_dtype
 from mlfast.ops.product import linear
 from mlfast.ops.rbm.ascent import Ascent
 from mlfast.ops.rbm.gibbs import draw_seed, sample
 from mlfast.ops.rbm.units import BERNOULLI, Units, check_units
-from mlfast.training import EarlyStopping, History
-from mlfast.training.data import Columns, row_major
+from mlfast.training import EarlyStopping, History, frames, notes
+from mlfast.training.columns import Columns, row_major
 from mlfast.training.loop import Callback, Loop
 from mlfast.training.processes import ALONE, join
 
@@ -221,7 +221,7 @@ class RBM(nn.Module):
         centered : bool
             Take the gradient with units measured from their means, which often learns faster.
         sample_weight : array of shape (rows,), optional
-            For data in an array or a tensor. Only the ratios matter.
+            Only the ratios matter.
         early_stopping, callbacks, checkpoint, distributed, progress
             As in `Trainer`. A checkpoint holds the chains too.
 
@@ -247,10 +247,11 @@ class RBM(nn.Module):
             learning_rates(lr, epochs, self.units),
             processes,
         )
-        train, validation = loop.open(Columns(("data",), self._rows), data, validation)
-        if sample_weight is not None:
-            train = with_weights(train, sample_weight)
-        loop.run(learner, train, validation, history := History())
+        with notes.kept_if_untrained(self, history := History()):
+            frames.learn_columns(self, data)
+            sets = frames.by_names(data, self), frames.by_names(validation, self)
+            sets = loop.open(Columns(("data",), self._rows), *sets, sample_weight, weight)
+            loop.run(learner, *sets, history)
         return history
 
     def _rows(self, data: Tensor) -> tuple[Tensor]:
@@ -270,7 +271,7 @@ class RBM(nn.Module):
         return linear(hidden, self.weight, self.visible_bias)
 
     def _visible(self, values: Any) -> Tensor:
-        return self._states("visible", values, self.n_visible, self._units)
+        return self._states("visible", frames.by_names(values, self), self.n_visible, self._units)
 
     def _hidden(self, values: Any) -> Tensor:
         return self._states("hidden", values, self.n_hidden, BERNOULLI)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from mlfast.models.mlp import MLP
 from mlfast.models.rbm.model import RBM
-from mlfast.training.data import Columns, open_data, place
+from mlfast.training.columns import Columns, place
+from mlfast.training.data import open_data
 
 _ROWS_AT_ONCE = 1024
 
@@ -36,15 +37,19 @@ def pretrain(mlp: MLP, data: Any, *, units: str = "bernoulli", **settings: Any) 
     >>> pretrain(mlp, torch.eye(6), epochs=1, progress=False)
     [RBM(6, 5, units='bernoulli'), RBM(5, 4, units='bernoulli')]
     """
-    if not isinstance(mlp, MLP) or not all(isinstance(m, nn.Sigmoid) for m in mlp.layers[1::2]):
+    stack: Any = [m for m in getattr(mlp, "layers", ()) if not isinstance(m, nn.Dropout)]
+    layers, activations = stack[:-1:2], stack[1::2]
+    if not isinstance(mlp, MLP) or not all(isinstance(m, nn.Sigmoid) for m in activations):
         raise ValueError("mlp must be an MLP with activation='sigmoid', as an RBM's units are")
     if misplaced := settings.keys() & {"validation", "checkpoint"}:
         raise TypeError(f"pretrain takes no {' or '.join(sorted(misplaced))}")
-    layers: Any = mlp.layers[:-1:2]
     like: Tensor = next(mlp.parameters())
     columns = Columns(("data",), lambda rows: [place("data", rows, like)])
     batches = open_data(data, columns, _ROWS_AT_ONCE, shuffle=False).batches()
-    activity, rbms = torch.cat([rows.reshape(len(rows), -1) for (rows,), _ in batches]), list[RBM]()
+    activity, rbms = (
+        torch.cat([rows.reshape(len(rows), -1) for (rows,), *_ in batches]),
+        list[RBM](),
+    )
     for layer in layers:
         rbm = RBM(layer.in_features, layer.out_features, units="bernoulli" if rbms else units)
         rbm.to(like).fit(activity, **settings)

@@ -1,6 +1,5 @@
 """An RBM's `Learner`."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -10,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mlfast.arrays import as_tensor
 from mlfast.models.rbm.chains import Chains
 from mlfast.ops.rbm.ascent import Ascent
 from mlfast.training.data import Data, InMemory
@@ -35,25 +33,6 @@ def learning_rates(
         if not 0 <= rate < math.inf:
             raise ValueError(f"lr must be finite and not negative, got {rate}")
     return list(map(float, rates))
-
-
-def with_weights(data: Data, sample_weight: Any) -> InMemory:
-    """Add a column of weights whose mean is 1."""
-    if not isinstance(data, InMemory):
-        raise TypeError("sample_weight needs the data in an array or a tensor")
-    (rows,) = data.columns
-    weights = as_tensor("sample_weight", sample_weight).to(rows)
-    if weights.shape != rows.shape[:1]:
-        raise ValueError(
-            f"sample_weight must have shape ({len(rows)},), got {tuple(weights.shape)}"
-        )
-    if not (weights.min() >= 0 and 0 < weights.mean() < math.inf):
-        raise ValueError("sample_weight must be finite, not negative and not all 0")
-    return dataclasses.replace(data, columns=[rows, weights / weights.mean()])
-
-
-def _with_optional_weights(visible: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Any]:
-    return visible, weights
 
 
 class ContrastiveDivergence(Learner):
@@ -84,7 +63,7 @@ class ContrastiveDivergence(Learner):
     def measure(self, data: Data) -> dict[str, float]:
         self._follow_the_model()
         tally = Tally()
-        for (visible,), share in data.batches(self.processes):
+        for (visible,), share, _ in data.batches(self.processes):
             if share:
                 self._add_error(visible, tally)
         return tally.means(self.processes)
@@ -96,6 +75,9 @@ class ContrastiveDivergence(Learner):
             "update rule": (*ascent.units, ascent.momentum, ascent.weight_decay, ascent.centered),
             "kind of chain": (chains.method, chains.steps, chains.count, chains.temperatures),
         }
+
+    def plan(self, epochs: int, batches: int) -> dict[str, Any]:
+        return {"schedule": dict(enumerate(self.rates))}
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -121,7 +103,7 @@ class ContrastiveDivergence(Learner):
         )
 
     def _by_stretches(self, data: InMemory, lr: float, tally: Tally) -> Iterator[int]:
-        visible, weights = _with_optional_weights(*data.columns)
+        (visible,), weights = data.columns, data.weights
         chains, (rows, sizes) = self.chains, data.sampling.draw()
         plan = Plan(rows.to(visible.device), sizes)
         chains.start(visible, plan.rows)
@@ -133,8 +115,7 @@ class ContrastiveDivergence(Learner):
 
     def _by_batches(self, data: Data, epoch: int, tally: Tally) -> Iterator[int]:
         chains, processes = self.chains, self.processes
-        for index, (columns, share) in enumerate(data.batches(processes, epoch)):
-            visible, weights = _with_optional_weights(*columns)
+        for index, ((visible,), share, weights) in enumerate(data.batches(processes, epoch)):
             if index % _MEASURED_EVERY == 0 and share:
                 self._add_error(visible, tally)
             rows = torch.arange(len(visible), device=visible.device)
