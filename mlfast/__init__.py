@@ -11,7 +11,7 @@ from mlfast.training import EarlyStopping, History, Trainer, select, split
 
 if TYPE_CHECKING:
     from mlfast import preprocessing
-    from mlfast.estimators import PCA, BernoulliRBM, KernelPCA
+    from mlfast.estimators import PCA, BernoulliRBM, KernelPCA, MLPClassifier, MLPRegressor
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,6 +20,8 @@ __all__ = [
     "EarlyStopping",
     "History",
     "KernelPCA",
+    "MLPClassifier",
+    "MLPRegressor",
     "Trainer",
     "freeze",
     "fuse",

@@ -6,19 +6,20 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from mlfast import plots
+from mlfast.kernels.cpu.mlp import recipe as terms
 from mlfast.models.arguments import check_choice, check_dropout, check_widths
 from mlfast.nn.fuse import fuse, is_stock
 from mlfast.ops.checks import check_count
 from mlfast.ops.dispatch.internals import has_global_hooks
-from mlfast.ops.mlp import Steps, fused_steps
+from mlfast.ops.mlp import Job, Stack, Steps, fused_steps
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
+_TERMS = {nn.ReLU: terms.RELU, nn.Sigmoid: terms.SIGMOID, nn.Tanh: terms.TANH}
 _ALTERED = "the model has hooks, or is not as it was constructed"
 
 
@@ -30,6 +31,31 @@ def dense_layers(widths: Sequence[int], activation: str, dropout: float) -> nn.S
             layers.extend([_ACTIVATIONS[activation](), *[nn.Dropout(dropout)] * (dropout > 0)])
         layers.append(nn.Linear(*pair))
     return fuse(layers)
+
+
+def _as_stack(layers: list[Any]) -> Stack | None:
+    """The layers as the fused step takes them, if they are still as `dense_layers` makes them."""
+    has_dropout = len(layers) > 2 and isinstance(layers[2], nn.Dropout)
+    dropout = float(layers[2].p) if has_dropout else 0.0
+    activation = next((k for k in _TERMS if len(layers) > 1 and isinstance(layers[1], k)), nn.ReLU)
+    period = [nn.Linear, activation, *[nn.Dropout] * has_dropout]
+    linears, dropouts = layers[:: len(period)], layers[2::3] if has_dropout else []
+    is_plain = (
+        len(layers) % len(period) == 1
+        and all(map(is_stock, layers, itertools.cycle(period)))
+        and all(linear.bias is not None for linear in linears)
+        and all(layer.training and layer.p == dropout < 1 for layer in dropouts)
+    )
+    if not is_plain:
+        return None
+    parameters = [p for linear in linears for p in (linear.weight, linear.bias)]
+    return Stack(parameters, _TERMS[activation], dropout, None)
+
+
+def _fused_steps(model: nn.Module, kind: type, stack: Stack | None, job: Job) -> Steps | None:
+    if stack is None or not is_stock(model, kind) or has_global_hooks():
+        stack = Stack(list(model.parameters()), terms.RELU, 0.0, _ALTERED)
+    return fused_steps(stack, job)
 
 
 def _flattened(x: Tensor, in_features: int) -> Tensor:
@@ -69,11 +95,10 @@ class LogisticRegression(nn.Linear):
         """Show each class's weights as an image of `shape`, ([channels,] height, width)."""
         return plots.images(self.weight, shape, "weights by class")
 
-    def fused_steps(self, optimizer: Optimizer, *data: Any) -> Steps | None:
+    def fused_steps(self, job: Job) -> Steps | None:
         """What `Trainer` runs in place of autograd, where that makes no difference."""
-        is_plain = is_stock(self, LogisticRegression) and not has_global_hooks()
-        obstacle = None if is_plain and self.bias is not None else _ALTERED
-        return fused_steps(list(self.parameters()), False, obstacle, optimizer, *data)
+        stack = Stack([self.weight, self.bias], terms.IDENTITY, 0.0, None)
+        return _fused_steps(self, LogisticRegression, None if self.bias is None else stack, job)
 
 
 class MLP(nn.Module):
@@ -123,19 +148,7 @@ class MLP(nn.Module):
         """Return the logits."""
         return self.layers(_flattened(x, self.in_features))
 
-    def fused_steps(self, optimizer: Optimizer, *data: Any) -> Steps | None:
+    def fused_steps(self, job: Job) -> Steps | None:
         """What `Trainer` runs in place of autograd, where that makes no difference."""
-        layers: Any = list(self.layers) if is_stock(self.layers, nn.Sequential) else []
-        is_sigmoid = len(layers) > 1 and isinstance(layers[1], nn.Sigmoid)
-        is_plain = (
-            is_stock(self, MLP)
-            and not has_global_hooks()
-            and len(layers) % 2 == 1
-            and all(is_stock(layer, nn.Linear) and layer.bias is not None for layer in layers[::2])
-            and all(
-                is_stock(layer, nn.Sigmoid if is_sigmoid else nn.ReLU) for layer in layers[1::2]
-            )
-        )
-        parameters = [p for layer in layers[::2] for p in layer.parameters()]
-        obstacle = None if is_plain else _ALTERED
-        return fused_steps(parameters, is_sigmoid, obstacle, optimizer, *data)
+        stack = _as_stack(list(self.layers)) if is_stock(self.layers, nn.Sequential) else None
+        return _fused_steps(self, MLP, stack, job)

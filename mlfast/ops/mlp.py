@@ -1,175 +1,193 @@
-"""Fused training steps for a stack of linear layers. The reference is autograd and torch.optim."""
+"""Whole training steps of a stack of linear layers."""
 
-import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 
+from mlfast.kernels.cpu.mlp import recipe as terms
+from mlfast.kernels.cpu.mlp.recipe import Batches, Outcome, Recipe, Rule, table_of
+from mlfast.ops import optimizers
 from mlfast.ops.dispatch.backends import choose_kernel
-from mlfast.ops.dispatch.registry import KernelOp, unplanned
-from mlfast.ops.optimizers import is_watched
-from mlfast.ops.precision import is_autocast
+from mlfast.ops.product import linear
+from mlfast.ops.rbm.gibbs import draw_seed
 
-#: Takes the batches' rows end to end, and their sizes. Returns each row's loss, and 1 for a hit.
+#: Takes the batches' rows end to end, and their sizes. Returns the sums of the rows' losses and of
+#: their hits, each times the row's weight.
 Steps: TypeAlias = Callable[[Tensor, list[int]], tuple[Tensor, Tensor]]
 
-_UNSUPPORTED = ("amsgrad", "maximize", "nesterov", "dampening", "differentiable", "capturable")
+#: Rows times weights in one launch: about a second, after which Python can report and be stopped.
+WORK_AT_ONCE = 1 << 35
+
 _MOST_ROWS = 4096  # the kernel pads each row, which for a whole table would take much memory
 _MOST_WEIGHTS = 1 << 24  # with more, too few steps share the cost of packing them
 # Rows times weights. Above it a step is all matrix products, at which torch may be as fast.
 _MOST_PRODUCTS = 10**8
 
-
-def _mlp_steps_cpu(
-    x: Tensor,
-    y: Tensor,
-    rows: Tensor,
-    sizes: Tensor,
-    parameters: list[Tensor],
-    moments: list[Tensor],
-    rules: Tensor,
-    is_sigmoid: bool,
-) -> tuple[Tensor, Tensor]:
-    from mlfast.kernels.cpu.mlp.steps import take_steps
-
-    count = len(parameters)
-    state = [parameters, *(moments[i : i + count] for i in range(0, len(moments), count))]
-    return take_steps(x, y, rows, sizes, state, rules, is_sigmoid)
+_ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
+    terms.IDENTITY: lambda fields: fields,
+    terms.RELU: torch.relu_,
+    terms.SIGMOID: torch.sigmoid_,
+    terms.TANH: torch.tanh_,
+}
+_LOSSES: dict[int, Callable[[Tensor, Tensor], Tensor]] = {
+    terms.SOFTMAX: lambda z, y: F.cross_entropy(z, y[:, 0].long(), reduction="none"),
+    terms.LOGISTIC: lambda z, y: F.binary_cross_entropy_with_logits(z, y, reduction="none").sum(1),
+    terms.SQUARED: lambda z, y: (z - y).square().sum(1) / 2,
+    terms.POISSON: lambda z, y: (z.exp() - y * z).sum(1),
+}
 
 
-_mlp_steps = KernelOp(
-    "_mlp_steps",
-    "(Tensor x, Tensor y, Tensor rows, Tensor sizes, Tensor(a!)[] parameters, "
-    "Tensor(b!)[] moments, Tensor rules, bool is_sigmoid) -> (Tensor, Tensor)",
-    cpu=unplanned(_mlp_steps_cpu),
-    fake=lambda x, y, rows, *_: (
-        x.new_empty(rows.shape),
-        x.new_empty(rows.shape, dtype=torch.uint8),
-    ),
-)
+def forward(x: Tensor, parameters: Sequence[Tensor], activation: int) -> Tensor:
+    """The last layer's fields. `parameters` are weights and biases in turn; `x` may be sparse."""
+    for index, (weight, bias) in enumerate(zip(parameters[::2], parameters[1::2], strict=True)):
+        x = _ACTIVATIONS[activation](x) if index else x
+        x = torch.addmm(bias, x, weight.T) if x.is_sparse else linear(x, weight, bias)
+    return x
 
 
-def _moments(optimizer: Optimizer, parameters: Sequence[Tensor], *names: str) -> list[Tensor]:
-    """The optimiser's own tensors, so that its `step` and its checkpoints can go on from ours."""
-    for parameter in parameters:
-        for name in names:
-            if optimizer.state[parameter].get(name) is None:
-                optimizer.state[parameter][name] = torch.zeros_like(parameter)
-    return [optimizer.state[parameter][name] for name in names for parameter in parameters]
+class PlainStepper:
+    """The kernel's `Stepper` in torch, without dropout, clipping, decay or hits.
+
+    It works on `state` itself, and `x` may be sparse.
+    """
+
+    def __init__(self, state: Sequence[Sequence[Tensor]], recipe: Recipe) -> None:
+        self.state, self.recipe = state, recipe
+
+    def load(self) -> None:
+        """There is no copy to bring up to date."""
+
+    store = load
+
+    def run(self, batches: Batches, rules: Tensor) -> Outcome:
+        """Take a step for each batch and row of `rules`."""
+        losses, squares = [], []
+        for rows, row in zip(batches.rows.split(batches.sizes.tolist()), rules, strict=True):
+            rule = Rule(*row.tolist())
+            x, y, weights = (column.index_select(0, rows) for column in batches[:3])
+            with torch.inference_mode(False), torch.enable_grad():
+                leaves = [parameter.detach().requires_grad_() for parameter in self.state[0]]
+                fields = forward(x, leaves, self.recipe.activation)
+                losses.append(weights * _LOSSES[self.recipe.loss](fields, y))
+                squares.append(sum(weight.square().sum() for weight in leaves[::2]))
+                total = rule.scale * losses[-1].sum() + rule.penalty / 2 * squares[-1]
+                gradients = torch.autograd.grad(total, leaves)
+            for gradient, *tensors in zip(gradients, *self.state, strict=True):
+                self._update(rule, rule.gain * gradient, *tensors)
+        return Outcome(torch.cat(losses).detach(), None, torch.stack(squares).detach().double())  # type: ignore[arg-type]
+
+    def _update(self, rule: Rule, slope: Tensor, weight: Tensor, *moments: Tensor) -> None:
+        if self.recipe.method == terms.ADAM:
+            mean = moments[0].lerp_(slope, 1 - rule.momentum)
+            square = moments[1].lerp_(slope.square_(), 1 - rule.beta2)
+            weight.addcdiv_(mean, square.sqrt().add_(rule.eps), value=-rule.rate)
+            return
+        velocity = moments[0].mul_(rule.momentum).add_(slope)
+        looks_ahead = self.recipe.method == terms.NESTEROV
+        weight.sub_(slope + rule.momentum * velocity if looks_ahead else velocity, alpha=rule.rate)
 
 
-def _sgd(optimizer: Any, parameters: Sequence[Tensor], steps: int) -> tuple[list[Tensor], Tensor]:
-    group = optimizer.param_groups[0]
-    rule = [float(group[name]) for name in ("lr", "weight_decay", "momentum")]
-    moments = _moments(optimizer, parameters, "momentum_buffer") if group["momentum"] else []
-    return moments, torch.tensor(rule, dtype=torch.float64, device="cpu").expand(steps, -1)
+def _runs_kernel(parameters: Sequence[Tensor], rows: int, obstacle: str | None) -> bool:
+    def wins() -> bool:
+        from mlfast.kernels.cpu.target import OUTRUNS_BLAS
+
+        weights = sum(map(Tensor.numel, parameters))
+        fits = rows <= _MOST_ROWS and weights <= _MOST_WEIGHTS
+        return fits and (OUTRUNS_BLAS or rows * weights <= _MOST_PRODUCTS)
+
+    return choose_kernel("MLP step", *parameters, wins=wins, obstacle=obstacle) is not None
 
 
-def _adam(optimizer: Any, parameters: Sequence[Tensor], steps: int) -> tuple[list[Tensor], Tensor]:
-    group = optimizer.param_groups[0]
-    lr, decay, eps = (float(group[name]) for name in ("lr", "weight_decay", "eps"))
-    beta1, beta2 = map(float, group["betas"])
-    decay, shrink = (0, 1 - lr * decay) if group["decoupled_weight_decay"] else (decay, 1)
-    counters = [
-        optimizer.state[parameter].setdefault("step", torch.zeros((), dtype=torch.float32))
-        for parameter in parameters
-    ]
-    count = torch.arange(1, steps + 1, dtype=torch.float64, device="cpu") + float(counters[0])
-    torch._foreach_add_(counters, steps)
-    rules = count.new_tensor([lr, decay, beta1, beta2, eps, shrink]).repeat(steps, 1)
-    root_correction = (1 - beta2**count).sqrt()
-    rules[:, 0] *= root_correction / (1 - beta1**count)
-    rules[:, 4] *= root_correction
-    return _moments(optimizer, parameters, "exp_avg", "exp_avg_sq"), rules
+def _kernel(state: Sequence[Sequence[Tensor]], recipe: Recipe, most_rows: int) -> Any:
+    from mlfast.kernels.cpu.mlp.stepper import Stepper
+
+    return Stepper(state, recipe, most_rows)
 
 
-_RULES = {SGD: _sgd, Adam: _adam, AdamW: _adam}
+def stepper(
+    state: Sequence[Sequence[Tensor]], recipe: Recipe, most_rows: int, obstacle: str | None
+) -> Any:
+    """The kernel's `Stepper`, or a `PlainStepper` where that is faster or there is an `obstacle`."""
+    if _runs_kernel(state[0], most_rows, obstacle):
+        return _kernel(state, recipe, most_rows)
+    return PlainStepper(state, recipe)
 
 
-def _obstacle(optimizer: Any, parameters: Sequence[Tensor]) -> str | None:
-    """Why the fused steps would differ from `backward` and `optimizer.step`."""
-    group, *other_groups = optimizer.param_groups
-    if type(optimizer) not in _RULES or any(map(group.get, _UNSUPPORTED)) or group.get("eps") == 0:
-        return "there is no kernel for this optimiser or one of its options"
-    if other_groups or sorted(map(id, group["params"])) != sorted(map(id, parameters)):
-        return "the optimiser does not treat all weights alike, or layers share some"
-    if not all(parameter.requires_grad for parameter in parameters):
-        return "a parameter is frozen"
-    if len({float(optimizer.state.get(p, {}).get("step", 0)) for p in parameters}) > 1:
-        return "some parameters were frozen for earlier steps"
-    if is_watched(optimizer) or any(
-        parameter._backward_hooks or parameter._post_accumulate_grad_hooks
-        for parameter in parameters
-    ):
-        return "a parameter or the optimiser has hooks"
-    if is_autocast(parameters[0]) or torch.is_anomaly_enabled():
-        return "autocast or anomaly detection is on"
+class Job(NamedTuple):
+    """An epoch that `Trainer` would otherwise run through autograd."""
+
+    optimizer: Optimizer
+    x: Tensor
+    y: Tensor
+    weights: Tensor | None
+    is_regression: bool  # by the mean squared error, and otherwise cross-entropy
+    most_rows: int
+    clip_norm: float | None
+
+
+class Stack(NamedTuple):
+    """A model's linear layers. `obstacle` is its reason not to fuse, if it has one."""
+
+    parameters: list[Tensor]  # each layer's weight and bias in turn
+    activation: int
+    dropout: float
+    obstacle: str | None
+
+
+def _misfit(parameters: Sequence[Tensor], job: Job) -> str | None:
+    if len({tensor.dtype for tensor in (job.x, *parameters)}) > 1:
+        return "the layers' dtypes differ"
+    widths = [job.x[0].numel(), *map(len, parameters[1::2])]
+    if [p.shape[::-1] for p in parameters[::2]] != list(itertools.pairwise(widths)):
+        return "the layers' shapes do not fit"
+    if job.y[0].numel() != (widths[-1] if job.is_regression else 1) or job.y[0].squeeze().ndim > 1:
+        return "the targets' shape does not fit"
     return None
 
 
-def _take_steps(
-    optimizer: Optimizer,
-    parameters: list[Tensor],
-    is_sigmoid: bool,
-    x: Tensor,
-    y: Tensor,
-    rows: Tensor,
-    sizes: list[int],
-) -> tuple[Tensor, Tensor]:
-    if int(rows.min()) < 0 or int(rows.max()) >= len(x):
-        raise IndexError(f"the sampler must give rows from 0 to {len(x) - 1}")
-    lowest, highest = y.index_select(
-        0, rows
-    ).aminmax()  # the kernel trusts them, and a callback may have written
-    classes = max(2, len(parameters[-1]))
-    if lowest < 0 or highest >= classes:
-        raise ValueError(f"y must be labels below {classes}, got {lowest} to {highest}")
-    moments, rules = _RULES[type(optimizer)](optimizer, parameters, len(sizes))
-    for parameter in parameters:
-        parameter.grad = None
-    optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler warns
-    with torch.no_grad():
-        return _mlp_steps(
-            x, y, rows, rows.new_tensor(sizes), parameters, moments, rules, is_sigmoid, "numba"
-        )
+def _check_batches(job: Job, rows: Tensor, outputs: int) -> None:
+    """The kernel trusts them, and a callback may have written to the labels."""
+    if int(rows.min()) < 0 or int(rows.max()) >= len(job.x):
+        raise IndexError(f"the sampler must give rows from 0 to {len(job.x) - 1}")
+    if not job.is_regression:
+        (lowest, highest), classes = job.y.index_select(0, rows).aminmax(), max(2, outputs)
+        if lowest < 0 or highest >= classes:
+            raise ValueError(f"y must be labels below {classes}, got {lowest} to {highest}")
 
 
-def _wins(rows: int, weights: int) -> bool:
-    from mlfast.kernels.cpu.target import OUTRUNS_BLAS
-
-    fits = rows <= _MOST_ROWS and weights <= _MOST_WEIGHTS
-    return fits and (OUTRUNS_BLAS or rows * weights <= _MOST_PRODUCTS)
-
-
-def fused_steps(
-    parameters: list[Tensor],
-    is_sigmoid: bool,
-    obstacle: str | None,
-    optimizer: Optimizer,
-    x: Tensor,
-    y: Tensor,
-    batch_size: int,
-) -> Steps | None:
-    """Return a function that trains on cross-entropy, or None if autograd must or is faster.
-
-    `parameters` are each layer's weight and bias in turn. `obstacle` is the model's reason not to
-    fuse, if it has one.
-    """
-    obstacle = obstacle or _obstacle(optimizer, parameters)
-    if len({tensor.dtype for tensor in (x, *parameters)}) > 1:
-        obstacle = "the layers' dtypes differ"
-    widths = [x[0].numel(), *map(len, parameters[1::2])]
-    if [p.shape[::-1] for p in parameters[::2]] != list(itertools.pairwise(widths)):
-        obstacle = "the layers' shapes do not fit"
-    weights = sum(map(Tensor.numel, parameters))
-    if not choose_kernel(
-        "MLP step", x, *parameters, wins=_wins(batch_size, weights), obstacle=obstacle
-    ):
+def fused_steps(stack: Stack, job: Job) -> Steps | None:
+    """Return a function that does what autograd and the optimiser would, or None if they must."""
+    parameters, optimizer = stack.parameters, job.optimizer
+    obstacle = stack.obstacle or optimizers.obstacle(optimizer, parameters)
+    if not _runs_kernel(parameters, job.most_rows, obstacle or _misfit(parameters, job)):
         return None
-    return functools.partial(
-        _take_steps, optimizer, parameters, is_sigmoid, x.reshape(len(x), -1), y.reshape(-1)
-    )
+    x, outputs = job.x.reshape(len(job.x), -1), len(parameters[-1])
+    weights = x.new_ones(1).expand(len(x)) if job.weights is None else job.weights
+    loss, factor = (terms.SQUARED, 2 / outputs) if job.is_regression else (terms.SOFTMAX, 1)
+    clip_norm = math.inf if job.clip_norm is None else job.clip_norm
+    recipe = Recipe(stack.activation, loss, optimizers.method(optimizer), stack.dropout, clip_norm)
+
+    @torch.no_grad()
+    def take_steps(rows: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
+        _check_batches(job, rows, outputs)
+        counts = np.array(sizes)
+        y = job.y.reshape(len(x), -1).to(x.dtype)
+        seed = tuple(draw_seed(x, None).tolist()) if stack.dropout else (0, 0)
+        moments, rule = optimizers.advance(optimizer, parameters, len(sizes))
+        kernel = _kernel([parameters, *moments], recipe, max(sizes))
+        batches = Batches(x, y, weights, rows, torch.from_numpy(counts))
+        outcome = kernel.run(
+            batches, table_of(rule._replace(scale=factor / counts), len(sizes)), seed
+        )
+        kernel.store()
+        losses, hits = (values.sum(dtype=torch.float64) for values in outcome[:2])
+        return factor * losses, hits
+
+    return take_steps

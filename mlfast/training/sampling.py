@@ -21,6 +21,13 @@ class Plan(NamedTuple):
     rows: Tensor
     sizes: list[int]
 
+    def joined(self, count: int) -> "Plan":
+        """With every `count` batches as one."""
+        if count == 1:
+            return self
+        starts = range(0, len(self.sizes), count)
+        return Plan(self.rows, [sum(self.sizes[start : start + count]) for start in starts])
+
     def stretches(self, most_rows: int) -> Iterator["Plan"]:
         """Cut into runs of whole batches, each of about `most_rows` rows or fewer."""
         batches, start = max(1, most_rows // max(self.sizes, default=1)), 0

@@ -9,19 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mlfast.graph.backend import backend
+from mlfast.ops.mlp import WORK_AT_ONCE, Job, Steps
 from mlfast.training import behaviour, fingerprints
 from mlfast.training.callbacks import Step, StepCallback, StoppedError, asks_to_stop
 from mlfast.training.cuda_graph import Captured, Passes
 from mlfast.training.data import Batch, Data, InMemory
 from mlfast.training.learner import Learner, Tally
+from mlfast.training.losses import mean_squared_error
 from mlfast.training.metrics import Metric
 from mlfast.training.modes import start_training_with
 from mlfast.training.objective import Objective
 from mlfast.training.optimization import Optimization
 from mlfast.training.processes import Processes
 from mlfast.training.results import Results
-
-_BETWEEN_REPORTS = 1 << 35  # rows times parameters: about a second
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,13 @@ class Stepping:
     accumulate: int
     step_callbacks: Sequence[StepCallback]
     cuda_graph: bool
+    compile: bool
 
 
 class Supervised(Learner):
     """Steps are autograd's, unless the model offers fused ones that give the same result.
 
-    It offers them through `fused_steps(optimizer, job)`, as `ops.mlp.fused_steps` describes.
+    It offers them through `fused_steps(job)`, which returns `ops.mlp.Steps` or None.
     """
 
     objective = "loss"
@@ -53,7 +55,10 @@ class Supervised(Learner):
         self.goal, self.optimization, self.metrics = goal, optimization, metrics
         self.stepping, self._steps = stepping, 0
         self._trained: list[bool] = []
-        self._runner: Any = self.model  # or a wrapper around it
+        self._compiled: Any = (
+            torch.compile(self.model, backend=backend) if stepping.compile else self.model
+        )
+        self._runner = self._compiled  # or what shares it among processes
         self._captured: Passes | None = None
         self._behaviour_of_metrics: dict[str, Any] | None = None
         loss = goal.criterion.loss
@@ -112,35 +117,40 @@ class Supervised(Learner):
         trained = {name: p.detach() for name, p in loss.named_parameters() if p.requires_grad}
         return trained | {name: buffer.detach() for name, buffer in loss.named_buffers()}
 
-    def _fused_steps(self, data: Data) -> Any:
+    def _fused_steps(self, data: Data) -> Steps | None:
         offer: Any = getattr(type(self.model), "fused_steps", None)  # not a wrapped model's
+        criterion, optimization = self.goal.criterion, self.optimization
+        is_regression = criterion.loss is mean_squared_error
         if (
             offer is not None
             and isinstance(data, InMemory)
             and len(data.columns) == 2
-            and data.weights is None
-            and self.optimization.clip_norm is None
-            and self.stepping.accumulate == 1
-            and data.columns[1].numel() == len(data.columns[1])
-            and self.goal.criterion.is_default
+            and (criterion.is_default or is_regression)
             and self.goal.mixed_precision is None
             and self.processes.count == 1
-            and not self.optimization.schedules_batches
+            and not optimization.schedules_batches
             and not self.stepping.step_callbacks
         ):
-            return offer(
-                self.model, self.optimization.optimizer, *data.columns, data.sampling.batch_size
-            )
+            (x, y), rows = data.columns, data.batch_size * self.stepping.accumulate
+            optimizer, clip_norm = optimization.optimizer, optimization.clip_norm
+            job = Job(optimizer, x, y, data.weights, is_regression, min(rows, len(x)), clip_norm)
+            return offer(self.model, job)
         return None
 
-    def _fused(self, steps: Any, data: InMemory, tally: Tally) -> Iterator[int]:
+    def _fused(self, steps: Steps, data: InMemory, tally: Tally) -> Iterator[int]:
+        """No layer sees its batch as a whole, so a step's batches are simply joined."""
         size = sum(parameter.numel() for parameter in self.model.parameters())
-        for rows, sizes in data.sampling.draw().stretches(_BETWEEN_REPORTS // size):
+        plan, accumulate = data.sampling.draw(), self.stepping.accumulate
+        batches_left = len(plan.sizes)
+        for rows, sizes in plan.joined(accumulate).stretches(WORK_AT_ONCE // size):
             losses, hits = steps(rows, sizes)
-            tally.add("loss", losses.sum(dtype=torch.float64), len(rows))
-            tally.add("accuracy", hits.sum(), len(rows))
+            mass = len(rows) if data.weights is None else data.weights[rows].sum()
+            tally.add("loss", losses, mass)
+            if self.goal.criterion.classifies:
+                tally.add("accuracy", hits, mass)
             self._steps += len(sizes)
-            yield len(sizes)
+            yield (batches := min(batches_left, len(sizes) * accumulate))
+            batches_left -= batches
 
     def _by_autograd(self, data: Data, epoch: int, tally: Tally) -> Iterator[int]:
         results, batches = Results(self.goal.criterion, tally), data.batches(self.processes, epoch)
@@ -214,7 +224,7 @@ class Supervised(Learner):
         self._trained = trained
         if self.processes.count > 1:
             self._runner = nn.parallel.DistributedDataParallel(
-                self.model, find_unused_parameters=True
+                self._compiled, find_unused_parameters=True
             )
         else:
             self._captured = Captured(self._of_tensors, self.model, self.goal.like.device)

@@ -123,6 +123,8 @@ class Trainer:
     checkpoint : path, optional
         Written after every epoch. If it exists, `fit` resumes from it.
     mixed_precision : {torch.bfloat16, torch.float16}, optional
+    compile : bool
+        Run the training steps through `torch.compile` with mlfast's back end.
     cuda_graph : bool
         Replay the forward and backward passes. They must not depend on Python state.
     distributed : bool
@@ -164,6 +166,7 @@ class Trainer:
         step_callbacks: Sequence[StepCallback] = (),
         checkpoint: str | os.PathLike[str] | None = None,
         mixed_precision: torch.dtype | None = None,
+        compile: bool = False,
         cuda_graph: bool = False,
         distributed: bool = True,
         progress: bool = True,
@@ -187,7 +190,7 @@ class Trainer:
         self._loss = None if loss is None else _look_up("loss", loss, LOSSES)
         self._metrics, self._schedule = _named(metrics), (scheduler, schedule_every)
         self._clip_norm = None if clip_norm is None else float(clip_norm)
-        self._stepping = Stepping(accumulate, step_callbacks, cuda_graph)
+        self._stepping = Stepping(accumulate, step_callbacks, cuda_graph, compile)
         self._mixed_precision, self._distributed = mixed_precision, distributed
         self._classifies: bool | None = None  # as the latest `fit` found
         rows = sys.maxsize if batch_size is None else batch_size

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import mlfast
 from mlfast.models import CNN
 from tests.accuracy import assert_identical, assert_near
 
@@ -39,3 +40,16 @@ def test_bad_shapes():
         CNN((1, 64), (8, 8, 8), 10, 2, kernel_size=(3, 3))
     with pytest.raises(ValueError, match=r"x must be \(batch, \*\(3, 8, 8\)\)"):
         CNN((3, 8, 8), (8,), (), 2)(torch.zeros(5, 8, 8, 3))
+
+
+@pytest.mark.parametrize("shape", [(2, 9, 9), (2, 20)])
+@pytest.mark.parametrize("pool", ["max", "avg", None])
+def test_batch_norm_and_dropout(shape, pool, tmp_path):
+    model = CNN(shape, (4, 6), 5, 3, pool=pool, batch_norm=True, dropout=0.25)
+    x, norms = torch.randn(8, *shape), [block[1] for block in model.features]
+    assert not model(x).equal(model(x))
+    assert [norm.num_batches_tracked for norm in norms] == [2, 2]
+    mlfast.save(model.eval(), tmp_path / "model")
+    assert mlfast.load(tmp_path / "model")(x).equal(model(x))
+    with pytest.raises(ValueError, match="dropout must be"):
+        CNN(shape, (4,), 5, 3, dropout=1)

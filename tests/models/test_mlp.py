@@ -3,6 +3,7 @@ import functools
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 from torch.utils._pytree import tree_leaves
@@ -18,12 +19,14 @@ MODELS = {
     "many classes": lambda: LogisticRegression(1, 97),
     "relu": lambda: MLP(300, (48, 49, 16), 3),
     "sigmoid": lambda: MLP(5, (100, 1, 7), 1, activation="sigmoid"),
+    "tanh": lambda: MLP(7, (33, 5), 4, activation="tanh"),
     "wide input": lambda: MLP(6144, 3, 2),  # its last strip is all padding
     "wide inside": lambda: MLP(2, (799, 2), 770, activation="sigmoid"),
 }
 OPTIMIZERS = {
     "sgd": SGD,
     "momentum": functools.partial(SGD, momentum=0.8, weight_decay=0.1),
+    "nesterov": functools.partial(SGD, momentum=0.8, nesterov=True),
     "adam": Adam,
     "adam with decay": functools.partial(Adam, betas=(0.5, 0.9), eps=1e-3, weight_decay=0.1),
     "adamw": functools.partial(AdamW, weight_decay=0.3),
@@ -35,7 +38,7 @@ def examples(model, rows):
     return torch.randn(rows, first.shape[1]), torch.randint(max(len(last), 2), (rows,))
 
 
-def trained(start, data, make_optimizer, **settings):
+def trained(start, data, make_optimizer, sample_weight=None, **settings):
     """The metrics, the weights and the optimiser's state after each epoch."""
     torch.manual_seed(1)
     model, epochs = copy.deepcopy(start), []
@@ -43,10 +46,11 @@ def trained(start, data, make_optimizer, **settings):
 
     def note(history):
         state = [dict(sorted(s.items())) for s in optimizer.state.values() if s]
-        metrics = torch.tensor([history[name][-1] for name in ("loss", "accuracy")]).float()
+        metrics = torch.tensor([values[-1] for values in history.values()]).float()
         epochs.append(copy.deepcopy((metrics, model.state_dict(), state)))
 
-    quiet(model, optimizer=optimizer, lr=0.01, callbacks=[note], epochs=3, **settings).fit(data)
+    trainer = quiet(model, optimizer=optimizer, lr=0.01, callbacks=[note], epochs=3, **settings)
+    trainer.fit(data, sample_weight=sample_weight)
     return epochs
 
 
@@ -127,7 +131,8 @@ CHANGES = {
     "parametrized": lambda m: nn.utils.parametrizations.weight_norm(m.layers[0]),
     "subclass": lambda m: setattr(m, "__class__", Doubled),
     "loss": lambda _: {"loss": nn.CrossEntropyLoss(label_smoothing=0.1)},
-    "nesterov": lambda _: {"optimizer": functools.partial(SGD, momentum=0.5, nesterov=True)},
+    "dampening": lambda _: {"optimizer": functools.partial(SGD, momentum=0.5, dampening=0.5)},
+    "step callback": lambda _: {"step_callbacks": [print]},
     "amsgrad": lambda _: {"optimizer": functools.partial(Adam, amsgrad=True)},
     "some parameters": lambda _: {"optimizer": lambda parameters, lr: SGD(parameters[2:], lr)},
     "optimizer hook": lambda _: {"optimizer": hooked_optimizer},
@@ -180,3 +185,56 @@ def test_sparse_input():
 
 def test_weights_as_images():
     assert len(LogisticRegression(12, 5).plot_weights((3, 4)).axes) == 5
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("loss", [None, "mse"])
+@pytest.mark.parametrize("optimizer", ["nesterov", "adam with decay"])
+@pytest.mark.parametrize("name", MODELS)
+def test_clipping_weights_and_accumulation_stay_fused(name, optimizer, loss):
+    model = MODELS[name]().double()
+    nn.init.normal_(next(model.parameters()), std=0.1)
+    x, y = examples(model, 61)
+    y = torch.randn_like(model(x.double())) if loss else y
+    settings = {"loss": loss, "clip_norm": 0.3, "accumulate": 2, "batch_size": 13}
+    run = functools.partial(trained, model, (x, y), OPTIMIZERS[optimizer], **settings)
+    with on_backend("reference"):
+        expected = run(sample_weight=torch.arange(61) % 3)
+    with on_backend("numba"):
+        with thread_count(1):
+            found = run(sample_weight=torch.arange(61) % 3)
+        with thread_count(3):
+            assert_identical(run(sample_weight=torch.arange(61) % 3), found)
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("activation", ["relu", "sigmoid", "tanh"])
+def test_fused_dropout_follows_the_gradient_of_its_own_mask(activation):
+    model = MLP(3, 1000, 2, activation=activation, dropout=0.3).double()
+    first, act, _, last = model.layers
+    first.bias.data += 9 * (activation == "relu")  # so that only dropout turns units off
+    x, y, masks = torch.rand(1, 3).double(), torch.tensor([1]), []
+    for _ in range(2):
+        after = copy.deepcopy(model)
+        with on_backend("numba"):
+            quiet(after, optimizer="sgd", epochs=1, loss="mse").fit((x, F.one_hot(y)))
+        masks.append((after.layers[3].weight != last.weight)[0])
+        loss = F.mse_loss(last(act(first(x)) * masks[-1] / 0.7), F.one_hot(y).double())
+        gradients = torch.autograd.grad(loss, [*model.parameters()])
+        expected = [p - 0.1 * g for p, g in zip(model.parameters(), gradients, strict=True)]
+        assert_near(after.parameters(), expected)
+    assert torch.stack(masks).double().mean() == pytest.approx(0.7, abs=0.04)
+    assert (masks[0] & masks[1]).double().mean() == pytest.approx(0.49, abs=0.06)
+
+
+def test_each_row_step_and_layer_has_its_own_dropout():
+    """Through two linear layers, a row's output counts the units that both have kept."""
+    model = MLP(1, (64, 64), 1, dropout=0.5)
+    for layer, weight in zip(model.layers[::3], (1, torch.eye(64), 1 / 64), strict=True):
+        layer.weight.data[:], layer.bias.data[:] = weight, 0
+    data = torch.ones(4000, 1), torch.ones(4000)
+    for batch_size in (1, 4000):
+        with on_backend("numba"):
+            history = quiet(model, lr=0, loss="mse", batch_size=batch_size).fit(data)
+        assert history["loss"] == pytest.approx([3 / 64] * 5, rel=0.1)

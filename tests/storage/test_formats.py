@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.pipeline import make_pipeline
 from torch import nn
 
 import mlfast
@@ -35,6 +36,10 @@ def cnn():
     return models.CNN((1, 4, 4), (2,), 3, 2, pool="avg")
 
 
+def regressor():
+    return mlfast.MLPRegressor(hidden_layer_sizes=3, tol=1)
+
+
 #: How to make each object, and its input.
 CASES = {
     "LogisticRegression": (lambda: models.LogisticRegression(4, 2), ROWS),
@@ -50,6 +55,9 @@ CASES = {
     "PCA": (lambda: mlfast.PCA(2, whiten=True).fit(X), X),
     "PCA, streamed": (lambda: mlfast.PCA(2).partial_fit(X), X),
     "KernelPCA": (lambda: mlfast.KernelPCA(2, kernel="rbf").fit(X), X),
+    "MLPClassifier": (lambda: mlfast.MLPClassifier(3, tol=1).fit(X, FRAME["kind"]), X),
+    "Pipeline": (lambda: make_pipeline(mlfast.PCA(2), regressor()).fit(X, X[:, 0]), X),
+    "MLPRegressor": (lambda: regressor().fit(X, X[:, :2]), X),
     "BernoulliRBM": (lambda: mlfast.BernoulliRBM(2, batch_size=2).fit(X), X),
     **{
         kind.__name__: (lambda kind=kind: kind().fit(X), X)
@@ -73,7 +81,12 @@ CASES = {
 
 
 def apply(saved, x):
-    out = saved.eval()(x).detach() if isinstance(saved, nn.Module) else saved.transform(x)
+    if isinstance(saved, nn.Module):
+        out = saved.eval()(x).detach()
+    elif hasattr(saved, "predict"):
+        out = [np.ravel(getattr(saved, "predict_proba", saved.predict)(x))]
+    else:
+        out = saved.transform(x)
     return np.concatenate([np.asarray(row, float) for row in out])
 
 
@@ -105,7 +118,8 @@ def test_the_present_file_has_every_class_that_is_saved():
     packages = map(importlib.import_module, PACKAGES)
     public = {name for p in packages for name in p.__all__ if isinstance(getattr(p, name), type)}
     layers_and_data = {"ConvReLU1d", "ConvReLU2d", "LinearReLU", "TextDataset"}
-    assert {type(value).__name__ for value, _ in saved.values()} == public - layers_and_data
+    kinds = {type(value).__name__ for value, _ in saved.values()}
+    assert kinds == public - layers_and_data | {"Pipeline"}
 
 
 if __name__ == "__main__":

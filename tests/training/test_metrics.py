@@ -64,3 +64,23 @@ def test_outputs_too_many_to_keep_are_measured_only_on_request():
         "confusion_matrix"
     ]
     assert matrix.trace() == (logits.argmax(1) == labels).sum()
+
+
+@pytest.mark.parametrize("logits", [1, 2, 6])
+def test_f1_and_precision_equal_scikit_learns(logits):
+    x, y = torch.randn(60, logits), torch.arange(60) % min(max(logits, 2), 5)
+    x[:, 4:] = -9  # class 4 is never predicted, and class 5 never occurs either
+    trainer = quiet(nn.Identity())
+    options = {"average": "macro" if logits > 2 else "binary", "zero_division": 0}
+    precision, _, f1, _ = stock.precision_recall_fscore_support(y, trainer.predict(x), **options)
+    found = trainer.evaluate((x, y), ["precision", "f1"])
+    assert (found["precision"], found["f1"]) == pytest.approx((precision, f1))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3,)])
+def test_regression_metrics_equal_scikit_learns(shape):
+    y = 1e3 + torch.randn(50, *shape)
+    x = (y + 0.5 * torch.randn_like(y)).view(50, -1)
+    found = quiet(nn.Identity(), loss="mae").evaluate((x, y))
+    mae, r2 = stock.mean_absolute_error(y, x), stock.r2_score(y.double(), x.double())
+    assert found == pytest.approx({"loss": mae, "mae": mae, "r2": r2}, rel=1e-5)

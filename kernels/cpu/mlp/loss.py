@@ -1,7 +1,8 @@
-"""The cross-entropy of one row of logits, with its gradient."""
+"""The loss of one row of outputs, with its gradient."""
 
 from mlfast.kernels.cpu.compiler.jit import jit
-from mlfast.kernels.cpu.functions import exp, log
+from mlfast.kernels.cpu.functions import exp, log, sigmoid, softplus
+from mlfast.kernels.cpu.mlp.recipe import LOGISTIC, POISSON
 from mlfast.kernels.cpu.simd import (
     Vector,
     broadcast,
@@ -59,3 +60,28 @@ def cross_entropy(
     is_right = predicted == truth if units > 1 else (logits[0] > 0) == (label == 1)
     # `log` does not pass on a NaN, but the product does.
     return (log(total) + 0 * total)[0] + (top - logits[truth]), is_right
+
+
+@jit
+def _of_each_output(loss: int, z: Vector, y: Vector) -> tuple[Vector, Vector]:
+    if loss == LOGISTIC:
+        return softplus(z) - y * z, where(z < _NEGLIGIBLE, 0, sigmoid(z)) - y
+    if loss == POISSON:
+        mean = exp(z)
+        return mean - y * z, mean - y
+    return 0.5 * (z - y) * (z - y), z - y
+
+
+@jit
+def summed_loss(loss: int, outputs: View, targets: View, scale: float, slopes: View) -> float:
+    """Return the sum of the outputs' losses, and set `slopes` to `scale` * gradient."""
+    units, out = len(targets), vectors(slopes)
+    for unit in range(units):  # the slopes are padded to whole vectors, and the targets are not
+        slopes[unit] = targets[unit]
+    totals = broadcast(0, out)
+    for index in range((units - 1) // lanes(outputs) + 1):
+        term, slope = _of_each_output(loss, vectors(outputs)[index], out[index])
+        is_unit = column_numbers(outputs, index) < units
+        totals += where(is_unit, term, 0)
+        out[index] = where(is_unit, scale * slope, 0)
+    return sum_lanes(totals)

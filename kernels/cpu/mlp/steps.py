@@ -5,15 +5,11 @@ weights and inputs then stay in its cache: passing them between cores takes as l
 The strips follow from the shape alone, so results do not depend on the threads.
 """
 
-from collections.abc import Sequence
+import math
 from typing import NamedTuple
-
-import torch
-from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.copy import gather_rows
-from mlfast.kernels.cpu.functions import sigmoid
 from mlfast.kernels.cpu.gemm.tiles import (
     DOT_ROWS,
     PANEL_REGISTERS,
@@ -24,31 +20,30 @@ from mlfast.kernels.cpu.gemm.tiles import (
 )
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.mlp import optimizers
-from mlfast.kernels.cpu.mlp.layout import (
-    Layer,
-    Network,
-    layer_of,
-    make_network,
-    pairs,
-    widest_strip,
-)
-from mlfast.kernels.cpu.mlp.loss import column_numbers, cross_entropy
-from mlfast.kernels.cpu.simd import convert, lanes, maximum, where
+from mlfast.kernels.cpu.mlp.activations import activate
+from mlfast.kernels.cpu.mlp.layout import UPDATED_UNITS, Layer, Network, layer_of
+from mlfast.kernels.cpu.mlp.loss import column_numbers, cross_entropy, summed_loss
+from mlfast.kernels.cpu.mlp.recipe import RULE_FIELDS, SOFTMAX, Batches, Outcome, Recipe, Rule
+from mlfast.kernels.cpu.simd import lanes, where
 from mlfast.kernels.cpu.team import Team, claim, join, share_of, task_of
-from mlfast.kernels.cpu.threads import Scratch, launch_team, team_size
 from mlfast.kernels.cpu.view import View, vectors
 
 _BLOCK_ROWS = 64  # with a block of units' weights, their inputs stay in L2
 _BLOCK_UNITS = 48  # whole vectors at any width, and whole tiles of both kinds
 _BLOCK_DEPTH = 128  # each row of a wide matrix is on a page of its own, and the TLB is small
-_UPDATED_UNITS = 12  # their gradient stays in L1 until it is applied
+_CLIP_MARGIN = 1e-6  # on the norm, as in `torch.nn.utils.clip_grad_norm_`
 
 
-class _Examples(NamedTuple):
-    x: View
-    y: View
-    rows: View  # the batches, end to end
-    losses: View  # one for each of `rows`
+class _Step(NamedTuple):
+    """One batch, with the places of its results."""
+
+    number: int
+    recipe: Recipe
+    rule: Rule
+    seed: tuple[int, int]
+    data: Batches
+    rows: View
+    losses: View
     hits: View
 
 
@@ -84,34 +79,28 @@ def _add_strips(parts: View, units: int) -> None:
         terms[0, index] = where(column_numbers(parts, index) < units, total, 0)
 
 
-@jit
-def _activate(fields: View, units: int, is_sigmoid: int, outputs: View) -> None:
-    """Fill one row of the next layer's inputs, (strips, columns), up to the 1 that ends it."""
-    targets = vectors(outputs)
-    for strip in range(len(targets)):
-        first = strip * targets.shape[1]
-        for index in range(first, min(first + targets.shape[1], units // lanes(fields) + 1)):
-            field, column = vectors(fields)[index], column_numbers(fields, index)
-            value = sigmoid(field) if is_sigmoid else maximum(0, field)
-            targets[strip, index - first] = where(
-                column < units, value, convert(column == units, value)
-            )
-
-
 @subroutine
-def _finish_rows(network: Network, index: int, batch: _Examples, first: int, end: int) -> None:
+def _finish_rows(network: Network, index: int, step: _Step, first: int, end: int) -> None:
     """Turn a layer's fields into the next one's inputs, or into losses and their slopes."""
-    layer, size = layer_of(network, index), len(batch.rows)
-    for row in range(first, min(end, size)):
-        _add_strips(network.fields[: len(layer.inputs), row], layer.units)
+    layer, data, layers = layer_of(network, index), step.data, len(network.table)
+    outputs = layer_of(network, min(index + 1, layers - 1)).inputs
+    for row in range(first, min(end, len(step.rows))):
+        if len(layer.inputs) > 1 or index + 1 == layers:
+            _add_strips(network.fields[: len(layer.inputs), row], layer.units)
         fields = network.fields[0, row]
-        if index + 1 < len(network.table):
-            outputs = layer_of(network, index + 1).inputs[:, row]
-            _activate(fields, layer.units, network.is_sigmoid, outputs)
-        else:
-            batch.losses[row], batch.hits[row] = cross_entropy(
-                fields, layer.units, batch.y[batch.rows[row]], 1 / size, layer.slopes[row]
+        if index + 1 < layers:
+            noise = step.seed, row, step.number * layers + index
+            activate(
+                fields, layer.units, step.recipe, noise, outputs[:, row], layer.derivatives[row]
             )
+            continue
+        targets, weight = data.y[step.rows[row]], data.weights[step.rows[row]]
+        scale, slopes = step.rule.scale * weight, layer.slopes[row]
+        if step.recipe.loss == SOFTMAX:
+            loss, is_hit = cross_entropy(fields, layer.units, int(targets[0]), scale, slopes)
+        else:
+            loss, is_hit = summed_loss(step.recipe.loss, fields, targets, scale, slopes), False
+        step.losses[row], step.hits[row] = weight * loss, weight if is_hit else 0
 
 
 @subroutine
@@ -123,55 +112,67 @@ def _multiply_panels(left: View, right: View, out: View) -> None:
 
 
 @jit
-def _backward(
-    layer: Layer, strip: int, rows: tuple[int, int], input_slopes: View, is_sigmoid: int
-) -> None:
+def _backward(layer: Layer, strip: int, rows: tuple[int, int], below: Layer) -> None:
     """Carry the slopes back to some rows of a strip's inputs, and through their activation."""
-    first, end = rows
-    values, weights = panels(layer.inputs)[strip, first:end], panels(layer.state)[0, strip]
-    slopes = panels(input_slopes)[first:end, strip * values.shape[1] :]
+    (first, end), weights = rows, panels(layer.state)[0, strip]
+    left, right = strip * weights.shape[1], (strip + 1) * weights.shape[1]
+    slopes = panels(below.slopes)[first:end, left:right]
+    derivatives = panels(below.derivatives)[first:end, left:right]
     _multiply_panels(layer.slopes[first:], weights[: layer.units], slopes)
-    for row in range(len(values)):
-        for panel in range(values.shape[1]):
-            value, slope = values[row, panel], slopes[row, panel]
-            slopes[row, panel] = (
-                slope * (value * (1 - value)) if is_sigmoid else where(value <= 0, 0, slope)
-            )
+    for row in range(len(slopes)):
+        for panel in range(slopes.shape[1]):
+            slopes[row, panel] *= derivatives[row, panel]
 
 
 @jit
-def _update(
-    layer: Layer,
-    strip: int,
-    size: int,
-    unit: int,
-    piece: tuple[int, int],
-    rule: View,
-    gradient: View,
+def _blocks_in_strip(layer: Layer) -> int:
+    return ceil_div(layer.units, UPDATED_UNITS)
+
+
+@jit
+def _place_of(layer: Layer, block: int) -> tuple[int, int]:
+    """A block's strip, and its first unit."""
+    return block // _blocks_in_strip(layer), block % _blocks_in_strip(layer) * UPDATED_UNITS
+
+
+@jit
+def _state_of(layer: Layer, block: int) -> View:
+    strip, unit = _place_of(layer, block)
+    return layer.state[:, strip, unit : min(unit + UPDATED_UNITS, layer.units)]
+
+
+@jit
+def _follow_gradient(
+    layer: Layer, block: int, piece: tuple[int, int], step: _Step, gradient: View
 ) -> None:
-    """Update the weights of one block of units, from some of a strip's panels."""
-    (left, right), width = piece, lanes(gradient, PANEL_REGISTERS)
-    units = min(len(gradient), layer.units - unit)
-    inputs = panels(layer.inputs)[strip, :size, left:right]
-    _multiply_panels(layer.slopes[:, unit:].T, inputs, panels(gradient)[: tileable(units)])
-    state = layer.state[:, strip, unit : unit + units, left * width : right * width]
-    if len(rule) == 3:
-        optimizers.sgd(state, gradient, rule)
+    """Update some panels of a block of weights or, under clipping, keep their gradient."""
+    (strip, unit), (left, right) = _place_of(layer, block), piece
+    width = lanes(gradient, PANEL_REGISTERS)
+    state = _state_of(layer, block)[:, :, left * width : right * width]
+    inputs = panels(layer.inputs)[strip, : len(step.rows), left:right]
+    _multiply_panels(layer.slopes[:, unit:].T, inputs, panels(gradient)[: tileable(state.shape[1])])
+    if step.rule.penalty != 0:
+        bias = layer.width - strip * layer.inputs.shape[2]
+        layer.squares[block, 0] = optimizers.add_penalty(
+            state[0], gradient, step.rule.penalty, bias
+        )
+    if step.recipe.clip_norm < math.inf:
+        layer.squares[block, 1] = optimizers.keep(gradient, state[3])
     else:
-        optimizers.adam(state, gradient, rule)
+        optimizers.update(state, gradient, step.recipe.method, step.rule, 1.0)
 
 
 @jit
-def _forward_pass(team: Team, network: Network, batch: _Examples) -> None:
-    size = len(batch.rows)
+def _forward_pass(team: Team, network: Network, step: _Step) -> None:
+    size = len(step.rows)
     blocks, inputs = _row_blocks(size, team), layer_of(network, 0).inputs
     while claim(team, len(inputs) * blocks):
         strip, (first, end) = (
             task_of(team) // blocks,
             _rows_of(task_of(team) % blocks, blocks, size),
         )
-        columns = batch.x[:, strip * inputs.shape[2] :][:, : inputs.shape[2]]
-        gather_rows(columns, batch.rows[first:end], inputs[strip, first:])
+        columns = step.data.x[:, strip * inputs.shape[2] :][:, : inputs.shape[2]]
+        gather_rows(columns, step.rows[first:end], inputs[strip, first:])
 
     for index in range(len(network.table)):
         layer = layer_of(network, index)
@@ -182,23 +183,50 @@ def _forward_pass(team: Team, network: Network, batch: _Examples) -> None:
             _forward(layer, strip, rows, task % parts * _BLOCK_UNITS, network.fields)
         while claim(team, blocks):
             first, end = _rows_of(task_of(team), blocks, size)
-            _finish_rows(network, index, batch, first, end)
+            _finish_rows(network, index, step, first, end)
 
 
 @jit
-def _backward_pass(team: Team, network: Network, size: int, rule: View, gradient: View) -> None:
+def _needs_sums(step: _Step) -> bool:
+    return step.rule.penalty != 0 or step.recipe.clip_norm < math.inf
+
+
+@jit
+def _backward_pass(team: Team, network: Network, step: _Step, gradient: View) -> None:
+    size = len(step.rows)
     blocks = _row_blocks(size, team)
     for index in range(len(network.table) - 1, -1, -1):
         layer = layer_of(network, index)
         strips, _, width = panels(layer.inputs).shape
         while index > 0 and claim(team, strips * blocks):
             strip, rows = task_of(team) // blocks, _rows_of(task_of(team) % blocks, blocks, size)
-            _backward(layer, strip, rows, layer_of(network, index - 1).slopes, network.is_sigmoid)
-        parts = ceil_div(layer.units, len(gradient))
-        pieces = min(width, ceil_div(team.size, strips * parts))  # only for idle threads
-        while claim(team, strips * parts * pieces):
-            task, piece = task_of(team) // pieces, share_of(width, task_of(team) % pieces, pieces)
-            _update(layer, task // parts, size, task % parts * len(gradient), piece, rule, gradient)
+            _backward(layer, strip, rows, layer_of(network, index - 1))
+        # Blocks are cut only for idle threads, and never where that would change a sum's rounding.
+        count = strips * _blocks_in_strip(layer)
+        pieces = 1 if _needs_sums(step) else min(width, ceil_div(team.size, count))
+        while claim(team, count * pieces):
+            block, piece = task_of(team) // pieces, share_of(width, task_of(team) % pieces, pieces)
+            _follow_gradient(layer, block, piece, step, gradient)
+
+
+@jit
+def _add_up_squares(team: Team, network: Network, step: _Step, squares: View) -> None:
+    while claim(team, 1):
+        of_weights = of_gradient = 0.0
+        for block in range(len(network.squares)):
+            of_weights += network.squares[block, 0]
+            of_gradient += network.squares[block, 1]
+        factor = step.recipe.clip_norm / (math.sqrt(of_gradient) + _CLIP_MARGIN)
+        squares[step.number], network.clipping[0] = of_weights, 1.0 if factor > 1 else factor
+
+
+@jit
+def _follow_clipped_gradient(team: Team, network: Network, step: _Step) -> None:
+    for index in range(len(network.table)):
+        layer = layer_of(network, index)
+        while claim(team, len(layer.inputs) * _blocks_in_strip(layer)):
+            state = _state_of(layer, task_of(team))
+            optimizers.update(state, state[3], step.recipe.method, step.rule, network.clipping[0])
 
 
 @jit
@@ -206,45 +234,24 @@ def _take_steps(
     member: int,
     team: Team,
     network: Network,
-    data: _Examples,
-    sizes: View,
+    recipe: Recipe,
+    data: Batches,
     rules: View,
+    seed: tuple[int, int],
+    outcome: Outcome,
     gradient: View,
 ) -> None:
     join(team, member)
     start = 0
-    for step in range(len(sizes)):
-        end = start + sizes[step]
-        batch = _Examples(
-            data.x, data.y, data.rows[start:end], data.losses[start:], data.hits[start:]
-        )
-        _forward_pass(team, network, batch)
-        _backward_pass(team, network, end - start, rules[step], gradient)
+    for number in range(len(data.sizes)):
+        end = start + data.sizes[number]
+        rule = Rule(*tuple(rules[number, field] for field in range(RULE_FIELDS)))
+        losses, hits = outcome.losses[start:], outcome.hits[start:]
+        step = _Step(number, recipe, rule, seed, data, data.rows[start:end], losses, hits)
+        _forward_pass(team, network, step)
+        _backward_pass(team, network, step, gradient)
+        if _needs_sums(step):
+            _add_up_squares(team, network, step, outcome.squares)
+        if recipe.clip_norm < math.inf:
+            _follow_clipped_gradient(team, network, step)
         start = end
-
-
-def take_steps(
-    x: Tensor,
-    y: Tensor,
-    rows: Tensor,
-    sizes: Tensor,
-    state: Sequence[Sequence[Tensor]],
-    rules: Tensor,
-    is_sigmoid: bool,
-) -> tuple[Tensor, Tensor]:
-    """Update `state`: the weights and biases in turn, then as many moments of them as are used.
-
-    `rules` has a row for each batch, for `optimizers`. Returns each row's loss, and 1 where its
-    label was predicted.
-    """
-    most_rows = int(sizes.max())
-    network = make_network(state[0][::2], most_rows, is_sigmoid)
-    pieces = [pair for which, group in enumerate(state) for pair in pairs(network, which, group)]
-    tensors, packed = zip(*pieces, strict=True)
-    torch._foreach_copy_(packed, tensors)
-    data = _Examples(x, y, rows, x.new_empty(len(rows)), x.new_empty(len(rows), dtype=torch.uint8))
-    gradient = Scratch(x.dtype, (_UPDATED_UNITS, widest_strip(network)), skew=0)
-    members = team_size(4 * (most_rows + 8) * network.state.shape[1])
-    launch_team(_take_steps, members, network, data, sizes, rules, gradient)
-    torch._foreach_copy_(tensors, packed)
-    return data.losses, data.hits

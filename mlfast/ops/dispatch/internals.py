@@ -14,6 +14,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -152,6 +153,32 @@ def has_own_convolution(kind: Any, stock: Any) -> bool:
 def padding_widths(conv: Any) -> list[int]:
     """A convolution module's padding, as `F.pad` takes it."""
     return conv._reversed_padding_repeated_twice
+
+
+# Optimisers
+
+fused_adam, add_to_each = torch._fused_adam_, torch._foreach_add_
+
+
+def is_step_watched(optimizer: Any) -> bool:
+    """Whether skipping the optimiser's `step` could be noticed, other than by a scheduler."""
+    is_patched = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    return is_patched or bool(
+        _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+    )
+
+
+def note_step(optimizer: Any) -> None:
+    """Tell a scheduler, which would otherwise warn, that the weights were updated."""
+    optimizer._opt_called = True
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    """Whether a hook watches this tensor's gradient."""
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 # The compiler
