@@ -32,3 +32,20 @@ def test_penguin_species(real_data):
 
 def test_review_sentiment(real_data):
     assert figures("review_sentiment", real_data / "sentiment")[0] >= 0.78
+
+
+def test_penguin_body_mass(real_data, tmp_path):
+    r2, error = figures("penguin_body_mass", real_data / "penguins-raw.csv", tmp_path / "model")
+    assert r2 > 0.8
+    assert error < 0.3
+
+
+def test_fine_tuning_and_serving():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"the weights cannot be downloaded: {error}")
+    trained, served = figures("fine_tune_and_serve")
+    assert trained > 0.85
+    assert served == pytest.approx(trained, abs=0.003)

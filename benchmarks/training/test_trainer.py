@@ -33,34 +33,34 @@ def same_training(start, x, y, tolerance):
     return agree
 
 
-def with_trainer(start, data, epochs, batch_size=100):
+def with_trainer(start, data, epochs, batch_size=100, **settings):
     model = copy.deepcopy(start)
-    trainer = Trainer(model, epochs=epochs, batch_size=batch_size, progress=False)
-    return trainer.fit(data)["loss"][-1], model
+    trainer = Trainer(model, epochs=epochs, batch_size=batch_size, progress=False, **settings)
+    return trainer.fit(data)["loss"][-1], model.eval()
 
 
-def plain_loop(start, batches, epochs, loss=loss_of):
+def plain_loop(start, batches, epochs, loss=loss_of, clip_norm=None):
     model = copy.deepcopy(start)
-    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    optimizer = torch.optim.Adam(parameters := list(model.parameters()), fused=True)
     for _ in range(epochs):
         losses = []
         for x, y in batches():
             optimizer.zero_grad()
             (value := loss(model, x, y)).backward()
+            if clip_norm is not None:
+                nn.utils.clip_grad_norm_(parameters, clip_norm, foreach=True)
             optimizer.step()
             losses.append(value.detach())
-    return torch.stack(losses).mean(), model
+    return torch.stack(losses).mean(), model.eval()
 
 
-def tuned_loops(start, x, y, epochs, batch_size=100):
+def tuned_loops(start, x, y, epochs, batch_size=100, clip_norm=None):
     def batches():
         for rows in torch.randperm(len(x)).split(batch_size):
             yield x.index_select(0, rows), y.index_select(0, rows)
 
-    return {
-        "torch": lambda: plain_loop(start, batches, epochs),
-        "compiled": functools.partial(plain_loop, start, batches, epochs, torch.compile(loss_of)),
-    }
+    loop = functools.partial(plain_loop, start, batches, epochs, clip_norm=clip_norm)
+    return {"torch": loop, "compiled": functools.partial(loop, torch.compile(loss_of))}
 
 
 def stock_layers(model):
@@ -103,6 +103,16 @@ def test_trainer_on_digits(benchmark, digits, work, hidden, target):
     work = f"{work}, MNIST, {epochs} epochs"
     agree = same_training(model, *digits, 0.3)
     race(benchmark, "training", work, contenders, agree, target=target, rounds=3)
+
+
+def test_trainer_with_clipping_and_dropout(benchmark, digits):
+    model = MLP(784, 128, 10, dropout=0.2)
+    contenders = {
+        OURS: lambda: with_trainer(model, digits, 3, clip_norm=1.0),
+        **tuned_loops(stock_layers(model), *digits, 3, clip_norm=1.0),
+    }
+    work = "MLP 784-128-10 with clipping and dropout, MNIST, 3 epochs"
+    race(benchmark, "training", work, contenders, same_training(model, *digits, 0.05), target=3, rounds=3)
 
 
 def test_trainer_with_convolutions(benchmark, digits):

@@ -97,7 +97,7 @@ class Criterion:
 
     def defer_to_model(self, classifies: bool) -> None:
         """From now on, take the `loss` that the model returns."""
-        self.is_models_own, self.classifies = True, classifies
+        self.is_models_own, self.is_separable, self.classifies = True, True, classifies
         self.is_default = self.is_named = False
 
     def _option(self, name: str, default: Any = None) -> Any:

@@ -27,7 +27,7 @@ def rank():
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def supervised(form=lambda *data: data, layers=(), validation=None, after=(), **settings):
+def supervised(form=lambda *data: data, layers=(), validation=None, after=(), weights=None, **settings):
     torch.manual_seed(0)
     data = form(
         *blobs(102)
@@ -35,7 +35,7 @@ def supervised(form=lambda *data: data, layers=(), validation=None, after=(), **
     torch.manual_seed(rank())
     model = nn.Sequential(*layers, MLP(4, 6, 3), *after).double()
     history = quiet(model, **{"batch_size": 33, "optimizer": "sgd"} | settings).fit(
-        data, validation
+        data, validation, sample_weight=weights
     )
     return dict(history), model.state_dict()
 
@@ -98,6 +98,16 @@ LIKE_ONE_PROCESS = {
     "DistributedSampler": lambda: supervised(with_own_sampler),
     "weighted": lambda: supervised(loss=nn.CrossEntropyLoss(WEIGHTS)),
     "summed": lambda: supervised(loss=nn.CrossEntropyLoss(reduction="sum"), lr=0.003),
+    "accumulated": lambda: supervised(
+        loss=nn.CrossEntropyLoss(WEIGHTS), accumulate=3, clip_norm=0.5, batch_size=11
+    ),
+    "accumulated dice": lambda: supervised(loss=dice, accumulate=2),
+    "row weights": lambda: supervised(
+        StackDataset, weights=torch.arange(102) % 4, early_stopping=EarlyStopping(), accumulate=2
+    ),
+    "one stops a step": lambda: supervised(
+        step_callbacks=[lambda step: step.number == 6 and rank() == 0]
+    ),
     "LBFGS": lambda: supervised(optimizer=torch.optim.LBFGS, batch_size=None, epochs=1),
 }
 RUNS = LIKE_ONE_PROCESS | {

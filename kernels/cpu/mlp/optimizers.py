@@ -1,5 +1,7 @@
 """What becomes of a block of the gradient, as `Rule` describes."""
 
+import math
+
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.gemm.tiles import panels
 from mlfast.kernels.cpu.mlp.loss import column_numbers
@@ -52,10 +54,13 @@ def update(state: View, gradient: View, method: int, rule: Rule, clipping: float
 def add_penalty(weights: View, gradient: View, penalty: float, bias_column: int) -> float:
     """Add the penalty's gradient, and return the sum of the squares of all but the biases."""
     total = broadcast(0, vectors(weights))
+    # A weight that only the penalty moves would shrink until its squares were denormal.
+    negligible = math.sqrt(math.sqrt(float_format(total).tiny))
     for unit in range(len(weights)):
         row, slopes = vectors(weights)[unit], vectors(gradient)[unit]
         for index in range(len(row)):
-            weight = where(column_numbers(weights, index) == bias_column, 0, row[index])
+            is_bias = column_numbers(weights, index) == bias_column
+            weight = where(is_bias | (abs(row[index]) < negligible), 0, row[index])
             slopes[index] += penalty * weight
             total += weight * weight
     return sum_lanes(total)
