@@ -25,7 +25,9 @@ trainer = mlfast.Trainer(model, epochs=3, batch_size=32, progress=False)
 trainer.fit(train)
 print(f"accuracy: {trainer.evaluate(test)['accuracy']:.3f}")
 
-resnet = model.unwrap()  # timm's own class: `create_model(..., num_classes=10)` loads its state_dict
+resnet = (
+    model.unwrap()
+)  # timm's own class: `create_model(..., num_classes=10)` loads its state_dict
 served = mlfast.freeze(resnet)
 predicted = np.array(resnet.classes_)[served(test[0]).argmax(1)]
 print(f"accuracy when served: {(predicted == test[1]).mean():.3f}")

@@ -19,7 +19,7 @@ table = penguins.filter(regex="Culmen|Flipper|Sex|Species")
 kilograms = penguins["Body Mass (g)"] / 1000
 train, test, train_kilograms, test_kilograms = train_test_split(table, kilograms, random_state=0)
 
-# In a pipeline, the preprocessor is fitted anew in each fold, and never sees the rows that score it.
+# In a pipeline, the preprocessor is fitted anew in each fold, and never sees the rows held out.
 network = mlfast.MLPRegressor(learning_rate_init=0.01, max_iter=1000, random_state=0)
 pipeline = Pipeline([("table", TablePreprocessor()), ("mlp", network)])
 grid = {"mlp__hidden_layer_sizes": [(8,), (32, 16)], "mlp__alpha": [0.01, 1.0]}

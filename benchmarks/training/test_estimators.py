@@ -53,7 +53,9 @@ def penguins():
         pytest.skip("set MLFAST_DATA to the folder that holds penguins-raw.csv")
     table = pd.read_csv(f"{os.environ['MLFAST_DATA']}/penguins-raw.csv")
     features = table.filter(regex="Culmen|Flipper|Body Mass|Delta|Sex|Island")
-    return np.asarray(TablePreprocessor().fit_transform(features), float), table["Species"].to_numpy()
+    return np.asarray(TablePreprocessor().fit_transform(features), float), table[
+        "Species"
+    ].to_numpy()
 
 
 def test_grid_search(benchmark, penguins):

@@ -112,7 +112,15 @@ def test_trainer_with_clipping_and_dropout(benchmark, digits):
         **tuned_loops(stock_layers(model), *digits, 3, clip_norm=1.0),
     }
     work = "MLP 784-128-10 with clipping and dropout, MNIST, 3 epochs"
-    race(benchmark, "training", work, contenders, same_training(model, *digits, 0.05), target=3, rounds=3)
+    race(
+        benchmark,
+        "training",
+        work,
+        contenders,
+        same_training(model, *digits, 0.05),
+        target=3,
+        rounds=3,
+    )
 
 
 def test_trainer_with_convolutions(benchmark, digits):

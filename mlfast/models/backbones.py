@@ -99,9 +99,9 @@ def announce_classes(network: Any, names: list[str]) -> None:
     for count in ("num_classes", "num_labels"):  # timm's and torchvision's; Hugging Face's
         if isinstance(vars(network).get(count), int):
             setattr(network, count, len(names))
-    config = getattr(network, "config", None)
-    if isinstance(config, dict) and "n_classes" in config:
-        config["n_classes"] = len(names)
-    elif config is not None and hasattr(config, "id2label"):
+    config: Any = getattr(network, "config", None)
+    if isinstance(config, dict):
+        config.update({"n_classes": len(names)} if "n_classes" in config else {})
+    elif hasattr(config, "id2label"):
         config.id2label = dict(enumerate(names))
         config.label2id = {name: index for index, name in enumerate(names)}

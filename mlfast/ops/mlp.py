@@ -114,7 +114,7 @@ def _kernel(state: Sequence[Sequence[Tensor]], recipe: Recipe, most_rows: int) -
 def stepper(
     state: Sequence[Sequence[Tensor]], recipe: Recipe, most_rows: int, obstacle: str | None
 ) -> Any:
-    """The kernel's `Stepper`, or a `PlainStepper` where that is faster or there is an `obstacle`."""
+    """The kernel's `Stepper`, or a `PlainStepper` if that is faster or there is an obstacle."""
     if _runs_kernel(state[0], most_rows, obstacle):
         return _kernel(state, recipe, most_rows)
     return PlainStepper(state, recipe)

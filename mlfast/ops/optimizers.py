@@ -70,7 +70,7 @@ def advance(
     counters, (beta1, beta2) = _state(optimizer, parameters, "step"), map(float, group["betas"])
     count = np.arange(1, steps + 1) + float(counters[0])
     for counter in counters:
-        counter += steps
+        counter.add_(steps)
     decay, shrink = (0, 1 - lr * decay) if group["decoupled_weight_decay"] else (decay, 1)
     root_correction = np.sqrt(1 - beta2**count)
     rate, eps = lr * root_correction / (1 - beta1**count), float(group["eps"]) * root_correction

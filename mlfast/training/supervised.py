@@ -58,7 +58,7 @@ class Supervised(Learner):
         self._compiled: Any = (
             torch.compile(self.model, backend=backend) if stepping.compile else self.model
         )
-        self._runner = self._compiled  # or what shares it among processes
+        self._runner: Any = self._compiled  # or what shares it among processes
         self._captured: Passes | None = None
         self._behaviour_of_metrics: dict[str, Any] | None = None
         loss = goal.criterion.loss

@@ -204,7 +204,7 @@ class Trainer:
         check_is_data(validation)
         model, stopping, metrics = self.model, self._loop.early_stopping, self._watched()
         processes = join(model) if self._distributed else ALONE
-        goal = self._objective(metrics, stopping and stopping.monitor, train)
+        goal = self._objective(metrics, stopping.monitor if stopping else None, train)
         if self._stepping.cuda_graph and (not goal.like.is_cuda or processes.count > 1):
             raise ValueError("cuda_graph needs a model on a CUDA device, and a single process")
         history = History()

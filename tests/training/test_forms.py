@@ -194,7 +194,10 @@ def test_classes_stand_until_the_labels_are_others():
 
 
 def test_an_rbm_matches_columns_by_name_and_compares_whole_schedules(tmp_path):
-    frame, rbm = pd.DataFrame(np.random.default_rng(0).random((20, 3)), columns=list("abc")), RBM(3, 2)
+    frame, rbm = (
+        pd.DataFrame(np.random.default_rng(0).random((20, 3)), columns=list("abc")),
+        RBM(3, 2),
+    )
     settings = {"epochs": 3, "progress": False, "checkpoint": tmp_path / "run"}
     rbm.fit(frame, lr=lambda epoch: 0.1, **settings)
     assert_identical(rbm.transform(frame[list("cab")]), rbm.transform(frame))

@@ -27,7 +27,9 @@ def rank():
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def supervised(form=lambda *data: data, layers=(), validation=None, after=(), weights=None, **settings):
+def supervised(
+    form=lambda *data: data, layers=(), validation=None, after=(), weights=None, **settings
+):
     torch.manual_seed(0)
     data = form(
         *blobs(102)

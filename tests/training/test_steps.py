@@ -128,7 +128,9 @@ def test_a_step_callback_sees_every_step_and_its_gradient():
     def note(step):
         seen.append((*step, model.layers[0].weight.grad.norm()))
 
-    history = quiet(model, step_callbacks=[note], epochs=2, batch_size=25, accumulate=2).fit(blobs())
+    history = quiet(model, step_callbacks=[note], epochs=2, batch_size=25, accumulate=2).fit(
+        blobs()
+    )
     numbers, epochs, losses, norms = zip(*seen, strict=True)
     assert (numbers, epochs) == ((1, 2, 3, 4, 5, 6), (0, 0, 0, 1, 1, 1))
     assert sum(losses[3:]) / 3 == pytest.approx(history["loss"][1])

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from mlfast.kernels.cpu.mlp.layout import UPDATED_UNITS, make_network, pairs, widest_strip
 from mlfast.kernels.cpu.mlp.recipe import Batches, Outcome, Recipe
-from mlfast.kernels.cpu.mlp.steps import _take_steps
-from mlfast.kernels.cpu.threads import Scratch, launch_team, team_size
+from mlfast.kernels.cpu.mlp.steps import take_steps
+from mlfast.kernels.cpu.threads import Scratch, team_size
 
 
 class Stepper:
@@ -44,6 +44,14 @@ class Stepper:
         """Take a step for each batch and row of `rules`. Rows and labels must be in range."""
         losses, hits = batches.x.new_empty(2, len(batches.rows))
         outcome = Outcome(losses, hits, torch.zeros(len(rules), dtype=torch.float64, device="cpu"))
-        arguments = self._network, self._recipe, batches, rules, seed, outcome, self._gradient
-        launch_team(_take_steps, self._members, *arguments)
+        take_steps(
+            self._members,
+            self._network,
+            self._recipe,
+            batches,
+            rules,
+            seed,
+            outcome,
+            self._gradient,
+        )
         return outcome

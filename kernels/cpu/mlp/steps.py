@@ -6,7 +6,7 @@ The strips follow from the shape alone, so results do not depend on the threads.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.copy import gather_rows
@@ -26,6 +26,7 @@ from mlfast.kernels.cpu.mlp.loss import column_numbers, cross_entropy, summed_lo
 from mlfast.kernels.cpu.mlp.recipe import RULE_FIELDS, SOFTMAX, Batches, Outcome, Recipe, Rule
 from mlfast.kernels.cpu.simd import lanes, where
 from mlfast.kernels.cpu.team import Team, claim, join, share_of, task_of
+from mlfast.kernels.cpu.threads import launch_team
 from mlfast.kernels.cpu.view import View, vectors
 
 _BLOCK_ROWS = 64  # with a block of units' weights, their inputs stay in L2
@@ -255,3 +256,8 @@ def _take_steps(
         if recipe.clip_norm < math.inf:
             _follow_clipped_gradient(team, network, step)
         start = end
+
+
+def take_steps(members: int, *arguments: Any) -> None:
+    """Launch a team of this size. `arguments` are the kernel's, from `network` on."""
+    launch_team(_take_steps, members, *arguments)

@@ -84,7 +84,7 @@ class Perceptron(Estimator):
     _constraints: ClassVar[dict[str, Any]] = constraints_of(neural_network.MLPClassifier)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train anew or, under `warm_start`, from the present weights. A failure changes nothing."""
+        """Train anew, or go on under `warm_start`. A failure changes nothing."""
         return self._fit(X, y, sample_weight, is_partial=False)
 
     def __sklearn_tags__(self) -> Any:
@@ -133,7 +133,7 @@ class Perceptron(Estimator):
         widths = [X.shape[1], *hidden, self.n_outputs_]
         if is_new:
             self._initialize(widths, random, X.dtype)
-        elif [coef.shape for coef in self.coefs_] != list(itertools.pairwise(widths)):
+        elif [weight.T.shape for weight in self._arrays()[::2]] != list(itertools.pairwise(widths)):
             raise ValueError(f"cannot go on from weights of other hidden_layer_sizes than {hidden}")
 
         dtype = np.dtype(np.float64 if self.solver == "lbfgs" else X.dtype.type)

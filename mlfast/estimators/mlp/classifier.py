@@ -86,7 +86,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         is_multilabel = kind == "multilabel-indicator"
         if not (is_multilabel or kind in ("binary", "multiclass")):
             raise ValueError(
-                f"Unknown label type: {kind}. y must be a label for each row, or a matrix of 0 and 1"
+                f"Unknown label type: {kind}. y must be a label a row, or a matrix of 0 and 1"
             )
         if is_new and is_partial and classes is None:
             raise ValueError("classes must be passed on the first call to partial_fit.")
