@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader, StackDataset
 
 from mlfast import EarlyStopping
-from mlfast.models import CNN, MLP
+from mlfast.models import MLP
 from tests.accuracy import assert_identical, assert_near
 from tests.training.helpers import blobs, quiet
 
@@ -153,9 +153,10 @@ def test_all_of_them_resume_exactly(is_fused, tmp_path):
 
 
 def test_compiled_steps_are_the_same_steps():
-    model = CNN((1, 8, 8), (4,), (), 3, batch_norm=True)
+    block = nn.Conv2d(1, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU()
+    model = nn.Sequential(*block, nn.Flatten(), nn.Linear(144, 3))
     compiled = []
-    model.head.register_forward_hook(lambda *_: compiled.append(torch.compiler.is_compiling()))
+    model[-1].register_forward_hook(lambda *_: compiled.append(torch.compiler.is_compiling()))
     run = functools.partial(trained, model, (torch.randn(32, 1, 8, 8), blobs(32)[1]), epochs=1)
     torch.testing.assert_close(run(compile=True), run(), atol=1e-4, rtol=1e-4)
     assert any(compiled)

@@ -189,7 +189,7 @@ class Perceptron(Estimator):
         pairs = zip(self.coefs_, self.intercepts_, strict=True)
         return [array for coef, intercept in pairs for array in (coef.T, intercept)]
 
-    def _fields(self, X: Any) -> Tensor:
+    def _outputs(self, X: Any) -> Tensor:
         """The last layer's, before its activation."""
         check_is_fitted(self)
         x = tensor_of(validate_data(self, X, reset=False, **_INPUT))

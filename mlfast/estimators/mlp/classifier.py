@@ -38,7 +38,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
 
     def predict(self, X: Any) -> np.ndarray:
         """Return each row's most likely label or, with several labels a row, 0 or 1 for each."""
-        predicted = self._predicted(self._fields(X))
+        predicted = self._predicted(self._outputs(X))
         return (
             predicted if self._is_multilabel else self.classes_.take(predicted[:, 0], mode="clip")
         )
@@ -66,7 +66,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         return self.out_activation_ == "logistic" and self.n_outputs_ > 1
 
     def _logits(self, X: Any) -> Tensor:
-        fields = self._fields(X)
+        fields = self._outputs(X)
         return torch.cat((-fields, fields), 1) if self.n_outputs_ == 1 else fields
 
     def _predicted(self, fields: Tensor) -> np.ndarray:

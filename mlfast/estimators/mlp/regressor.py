@@ -46,7 +46,7 @@ class MLPRegressor(RegressorMixin, Perceptron):
 
     def predict(self, X: Any) -> np.ndarray:
         """Return each row's value, or its values if `y` had several."""
-        means = self._means(self._fields(X))
+        means = self._means(self._outputs(X))
         return means[:, 0] if self.n_outputs_ == 1 else means
 
     def _means(self, fields: Tensor) -> np.ndarray:
