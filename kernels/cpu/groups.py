@@ -10,6 +10,7 @@ from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.copy import clear, copy
 from mlfast.kernels.cpu.functions import magnitude
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div
 from mlfast.kernels.cpu.simd import (
     Vector,
@@ -22,7 +23,6 @@ from mlfast.kernels.cpu.simd import (
     where,
 )
 from mlfast.kernels.cpu.target import VECTOR_BITS, lane_count
-from mlfast.kernels.cpu.threads import Scratch
 from mlfast.kernels.cpu.view import View, strided, vectors
 from mlfast.kernels.eigh_sign import TIE_IN_EPS
 

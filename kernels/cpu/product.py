@@ -19,10 +19,11 @@ from mlfast.kernels.cpu.gemm.tiles import (
     panels,
     tileable,
 )
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import lanes, maximum
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, strided, vectors
 
 _DEPTH = 128  # a panel this deep fills half of L1

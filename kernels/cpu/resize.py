@@ -13,10 +13,11 @@ from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import copy
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import round_up, with_huge_pages
 from mlfast.kernels.cpu.simd import broadcast, convert, minimum
 from mlfast.kernels.cpu.target import lane_count
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, strided, vectors
 from mlfast.kernels.resize_filter import WEIGHT_BITS, Filter
 

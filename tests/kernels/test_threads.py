@@ -5,9 +5,10 @@ import torch
 
 from mlfast.kernels.cpu import program
 from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.program import BETWEEN_SIGNALS
 from mlfast.kernels.cpu.recording import Recording, temporary
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from tests.backends import thread_count
 
 

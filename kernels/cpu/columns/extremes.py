@@ -11,10 +11,11 @@ from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import copy
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div
 from mlfast.kernels.cpu.simd import where
 from mlfast.kernels.cpu.target import lane_count
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, prefetch, vectors
 
 _FEWEST_VECTORS = 32  # in a group of rows, so that a stored vector is not needed again at once

@@ -6,9 +6,9 @@ import torch
 
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import copy
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import round_up
 from mlfast.kernels.cpu.target import lane_count
-from mlfast.kernels.cpu.threads import Scratch
 from mlfast.kernels.cpu.view import View, strided, vectors
 
 LANES = lane_count(torch.float32)  # also for float64, where two registers hide an addition's wait

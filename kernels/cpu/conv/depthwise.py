@@ -20,6 +20,7 @@ from mlfast.kernels.cpu.conv.partials import copy_taps
 from mlfast.kernels.cpu.conv.sink import Sink, finish_row
 from mlfast.kernels.cpu.conv.strips import Source
 from mlfast.kernels.cpu.copy import clear, copy
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.maps import with_dense_channels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.recording import temporary
@@ -35,7 +36,7 @@ from mlfast.kernels.cpu.simd import (
 from mlfast.kernels.cpu.sums import add_shares, sum_pixels
 from mlfast.kernels.cpu.target import VECTOR_REGISTERS, lane_count
 from mlfast.kernels.cpu.team import share_of
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, local, vectors
 
 _RUN = 7  # outputs of one row that share their inputs

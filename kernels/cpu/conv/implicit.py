@@ -27,12 +27,13 @@ from mlfast.kernels.cpu.gemm.tiles import (
     tile_height,
     tileable,
 )
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.maps import as_long_rows, with_dense_channels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.simd import Vector, broadcast, lanes
 from mlfast.kernels.cpu.target import CACHE_LINE, VECTOR_REGISTERS, lane_count
 from mlfast.kernels.cpu.team import share_of
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, address, item_bytes, prefetch, vectors
 
 _DEPTH = 128  # of one product: a panel this deep stays in L1, and a float32 sum keeps its digits

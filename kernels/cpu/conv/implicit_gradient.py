@@ -18,13 +18,14 @@ from mlfast.kernels.cpu.conv.strips import Source
 from mlfast.kernels.cpu.copy import clear, copy, copy_stack
 from mlfast.kernels.cpu.gemm.packing import as_one_stack
 from mlfast.kernels.cpu.gemm.tiles import multiply, tileable
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.maps import with_dense_channels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.simd import lanes
 from mlfast.kernels.cpu.sums import sum_pixels
 from mlfast.kernels.cpu.target import VECTOR_REGISTERS, lane_count
 from mlfast.kernels.cpu.team import share_of
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, strided, vectors
 
 _DEPTH = 128  # pixels: a panel of the gradient this deep stays in L1

@@ -21,7 +21,7 @@ from mlfast.kernels.cpu.conv.strips import (
     window_shape,
 )
 from mlfast.kernels.cpu.gemm.tiles import tileable
-from mlfast.kernels.cpu.threads import Scratch
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.view import View
 
 

@@ -26,10 +26,11 @@ from mlfast.kernels.cpu.conv.strips import (
 from mlfast.kernels.cpu.copy import clear, copy, copy_stack
 from mlfast.kernels.cpu.epilogue import absent
 from mlfast.kernels.cpu.gemm.tiles import panel_width, panels, tileable
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import broadcast
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, strided
 
 _MOST_TASKS = 64

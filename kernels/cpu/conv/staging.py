@@ -17,11 +17,12 @@ from mlfast.kernels.cpu.conv.strips import (
     read_window,
 )
 from mlfast.kernels.cpu.epilogue import absent
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.maps import has_dense_channels
 from mlfast.kernels.cpu.memory import round_up
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.target import lane_count
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View
 
 

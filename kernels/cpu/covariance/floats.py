@@ -19,11 +19,12 @@ from mlfast.kernels.cpu.covariance.problems import Data, Moments
 from mlfast.kernels.cpu.covariance.small import is_small, small_moments
 from mlfast.kernels.cpu.covariance.triangle import CHUNK, Split, Triangle
 from mlfast.kernels.cpu.gemm.tiles import panel_width, panels
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import round_up
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import broadcast
 from mlfast.kernels.cpu.sums import add_shares
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, strided
 
 _FEWEST_IN_LANES = 8  # problems: a group of lanes costs the same however few are filled

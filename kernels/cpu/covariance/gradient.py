@@ -8,10 +8,11 @@ from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.covariance.problems import Data
 from mlfast.kernels.cpu.gemm.tiles import TALL_TILE, multiply, panel_width, panels, tileable
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import broadcast, lanes
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, load_part, store_part, vectors
 
 _CHUNK = 8 * TALL_TILE  # rows at a time

@@ -12,9 +12,10 @@ from mlfast.kernels.cpu.covariance import triangle as tri
 from mlfast.kernels.cpu.covariance.problems import Data, Moments
 from mlfast.kernels.cpu.covariance.triangle import Split
 from mlfast.kernels.cpu.gemm.tiles import DOT_ROWS, multiply_transposed, panel_width
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import round_up
 from mlfast.kernels.cpu.simd import broadcast, lanes, sqrt, sum_lanes, where
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, vectors
 
 _CHUNK = 512  # rows: enough to repay each product's sum across lanes

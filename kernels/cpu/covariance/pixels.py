@@ -14,9 +14,10 @@ from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.covariance import triangle as tri
 from mlfast.kernels.cpu.covariance.triangle import CHUNK, Split, Triangle
 from mlfast.kernels.cpu.gemm.tiles import PANEL_REGISTERS, panel_width, panels
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.simd import broadcast, convert, lanes
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, vectors
 
 _LONGEST_SEGMENT = 1 << 15  # rows whose products of 255 x 255 still sum to an int32

@@ -7,11 +7,12 @@ from torch import Tensor
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import copy, copy_stack, prefetch_share
 from mlfast.kernels.cpu.covariance.problems import Data
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import Vector, broadcast, lanes, sqrt, where
 from mlfast.kernels.cpu.target import lane_count
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, strided, vectors
 
 _REGISTERS = 4  # each sum is one chain of dependent additions: run four side by side

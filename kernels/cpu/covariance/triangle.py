@@ -11,8 +11,8 @@ import torch
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import copy, prefetch_share
 from mlfast.kernels.cpu.gemm.tiles import multiply, panel_width, panels, tileable
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
-from mlfast.kernels.cpu.threads import Scratch
 from mlfast.kernels.cpu.view import View
 
 CHUNK = 128  # rows at a time: two panels of a chunk then fit in half of L1

@@ -16,6 +16,7 @@ from mlfast.kernels.cpu.covariance.small import centre_column
 from mlfast.kernels.cpu.eigh.gradient import Spectrum, pull_back
 from mlfast.kernels.cpu.eigh.solver import LINES, solve, solving_cost
 from mlfast.kernels.cpu.groups import REGISTERS, fill, load, matrix, multiply, reorder, store
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import (
     Vector,
@@ -28,7 +29,7 @@ from mlfast.kernels.cpu.simd import (
     sqrt,
     where,
 )
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, vectors
 
 

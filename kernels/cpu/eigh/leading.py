@@ -15,10 +15,11 @@ from torch import Tensor
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import clear, copy
 from mlfast.kernels.cpu.eigh.tridiagonal import reflector
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up, with_huge_pages
 from mlfast.kernels.cpu.simd import Vector, broadcast, lanes, sum_lanes
 from mlfast.kernels.cpu.target import lane_count
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, vectors
 
 _ORTHOGONAL = 1e-11

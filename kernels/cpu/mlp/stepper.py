@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.mlp.layout import UPDATED_UNITS, make_network, pairs, widest_strip
 from mlfast.kernels.cpu.mlp.recipe import Batches, Outcome, Recipe
 from mlfast.kernels.cpu.mlp.steps import take_steps
-from mlfast.kernels.cpu.threads import Scratch, team_size
+from mlfast.kernels.cpu.threads import team_size
 
 
 class Stepper:

@@ -13,10 +13,11 @@ from torch import Tensor
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.gemm.packing import pack_panels
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import Vector, lowest_bit, to_bits
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, local, prefetch, strided, vectors
 
 GROUP = 64  # units: the bits of a word, and 8 accumulators with AVX2

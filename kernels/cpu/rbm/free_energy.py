@@ -7,6 +7,7 @@ from torch import Tensor
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.functions import softplus
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div
 from mlfast.kernels.cpu.rbm.fields import (
     GROUP,
@@ -21,7 +22,7 @@ from mlfast.kernels.cpu.rbm.fields import (
     state_scratch,
 )
 from mlfast.kernels.cpu.simd import lane_numbers, sum_lanes, where
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, vectors
 
 

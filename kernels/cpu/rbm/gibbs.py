@@ -14,6 +14,7 @@ from torch import Tensor
 from mlfast.kernels.cpu.compiler.jit import Constant, jit, specialized, subroutine
 from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.copy import copy
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div
 from mlfast.kernels.cpu.random import draw_noise
 from mlfast.kernels.cpu.rbm import units
@@ -32,7 +33,7 @@ from mlfast.kernels.cpu.rbm.fields import (
 )
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import Vector, broadcast, from_bits, halves, to_bits, where
-from mlfast.kernels.cpu.threads import BETWEEN_SIGNALS, Scratch, launch
+from mlfast.kernels.cpu.threads import BETWEEN_SIGNALS, launch
 from mlfast.kernels.cpu.view import View, vectors
 from mlfast.kernels.gibbs_noise import DRAW
 

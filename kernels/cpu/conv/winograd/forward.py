@@ -32,11 +32,12 @@ from mlfast.kernels.cpu.gemm.tiles import (
     panels,
     tileable,
 )
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.team import share_of
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, address, item_bytes, strided, vectors
 
 # A small block stays in L2. But it fetches all filters, so where those are many it must be larger.

@@ -15,9 +15,10 @@ from mlfast.kernels.cpu.conv.winograd import hazards, transforms
 from mlfast.kernels.cpu.conv.winograd.transforms import SPAN, supports, tile_count, tile_size
 from mlfast.kernels.cpu.gemm.packing import pack_panels
 from mlfast.kernels.cpu.gemm.tiles import multiply, panel_width, panels, tileable
+from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.target import lane_count
-from mlfast.kernels.cpu.threads import Scratch, launch
+from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, local, vectors
 
 _BLOCK_TILES = 48  # the depth of one product: each loads and stores all of the sums
