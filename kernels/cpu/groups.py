@@ -28,12 +28,18 @@ from mlfast.kernels.eigh_sign import TIE_IN_EPS
 
 REGISTERS = 2  # a rotation is one long chain of dependent operations: run two side by side
 _TILE = 3 if VECTOR_BITS == 512 else 2  # the side of a product's tile that the registers hold
+_RUN = 12  # terms of a long sum that are added apart, so that equal ones do not pile up rounding
 _MOST_SORTED_IN_LANES = 6  # rows: that moves n³ vectors, where scattering moves n² scalars a lane
 
 
 def group_size(dtype: torch.dtype) -> int:
     """How many matrices are in a group."""
     return REGISTERS * lane_count(dtype)
+
+
+def buffer(dtype: torch.dtype, entries: int) -> Scratch:
+    """Room for a group of matrices."""
+    return Scratch(dtype, (entries, group_size(dtype)), is_zeroed=False)
 
 
 def buffers(dtype: torch.dtype, count: int, entries: int) -> Scratch:
@@ -124,8 +130,11 @@ def multiply(left: View, right: View, out: View, accumulate: bool, is_symmetric:
 def dot(x: View, y: View) -> Vector:
     """The inner product of two lines."""
     total = broadcast(0, x)
-    for i in range(len(x)):
-        total += x[i] * y[i]
+    for start in range(0, len(x), _RUN):
+        run = x[start] * y[start]
+        for i in range(start + 1, min(start + _RUN, len(x))):
+            run += x[i] * y[i]
+        total += run
     return total
 
 

@@ -6,8 +6,10 @@ from mlfast.ops.eigh import eigh, eigh_ex, eigvalsh
 from mlfast.ops.linear import linear_relu
 from mlfast.ops.matrix_functions import clamp_eigenvalues, expm, invsqrtm, logm, sqrtm
 from mlfast.ops.pca import pca
+from mlfast.ops.polar import polar
 from mlfast.ops.rbm.free_energy import free_energy
 from mlfast.ops.rbm.gibbs import gibbs
+from mlfast.ops.svd import svd, svdvals
 
 __all__ = [
     "clamp_eigenvalues",
@@ -27,5 +29,8 @@ __all__ = [
     "linear_relu",
     "logm",
     "pca",
+    "polar",
     "sqrtm",
+    "svd",
+    "svdvals",
 ]

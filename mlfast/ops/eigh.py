@@ -17,12 +17,15 @@ from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
 from mlfast.ops.dispatch.internals import is_exporting, is_transformed
 from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.dispatch.registry import KernelOp, needs_gradient, public_op, unplanned
-from mlfast.ops.eigh_derivatives import is_cheap_to_read, is_last_derivative, with_derivatives
+from mlfast.ops.eigh_derivatives import (
+    are_close,
+    is_cheap_to_read,
+    is_last_derivative,
+    with_derivatives,
+)
 from mlfast.ops.precision import as_dtype, is_autocast, stand_in, working_dtype
 
 LARGEST_FUSED = 64  # beyond, products across lanes fall out of cache, and torch's are faster
-
-_Solver = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def leading_signs(rows: Tensor) -> Tensor:
@@ -54,12 +57,17 @@ def _linalg(a: Tensor) -> ModuleType:
     return cusolver if a.is_cuda and a.numel() != 0 else torch.linalg
 
 
+def _eigh_of_finite(a: Tensor) -> tuple[Tensor, Tensor]:
+    try:
+        return _linalg(a).eigh(a)
+    except torch.linalg.LinAlgError:  # in float32, LAPACK can fail to converge on low ranks
+        values, vectors = _linalg(a).eigh(a.double())
+        return values.to(a.dtype), vectors.to(a.dtype)
+
+
 def _unsigned_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
     lower, factor = _finite_triangles(a)
-    try:
-        values, vectors = _linalg(a).eigh(lower)
-    except torch.linalg.LinAlgError:  # in float32, LAPACK can fail to converge on low ranks
-        values, vectors = (part.to(a.dtype) for part in _linalg(a).eigh(lower.double()))
+    values, vectors = _eigh_of_finite(lower)
     if factor is None:
         return values, vectors
     return values * factor, vectors.mul_(factor[..., None])
@@ -70,24 +78,39 @@ def _solve_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
     return values, vectors.mul_(leading_signs(vectors.mT).mT)
 
 
-def _plan_cpu(a: Tensor, wants_vectors: bool = True) -> _Solver:
+def _differentiable_with_torch(a: Tensor, uses_vectors: bool) -> tuple[Tensor, Tensor]:
+    if is_transformed() or not (is_cheap_to_read(a) and math.isfinite(a.detach().sum())):
+        return with_derivatives(a, *_solve_with_torch(a.detach()), uses_vectors)
+    # Where no eigenvalues are close, torch's own derivatives are right, and take less Python.
+    values, vectors = _eigh_of_finite(a)
+    if are_close(values.detach()).any():
+        values, vectors = with_derivatives(a, values.detach(), vectors.detach(), uses_vectors)
+    return values, vectors * leading_signs(vectors.mT).mT if uses_vectors else vectors
+
+
+def with_second_chance(kernel: Plan, position: int, solve: Callable[[Tensor], Any]) -> Plan:
+    """`kernel`, and then `solve` in float64 for the matrices whose values, at `position`, are NaN.
+
+    So a finite matrix that did not converge still gets an answer.
+    """
+
+    def plan(a: Tensor, *_: Any) -> tuple[Tensor, ...]:
+        results = kernel(a)
+        if math.isnan(results[position].sum().item()):
+            unsolved = results[position][:, 0].isnan()
+            for result, better in zip(results, solve(a[unsolved].double()), strict=True):
+                if len(result):  # else it is not wanted
+                    result[unsolved] = better.to(a.dtype)
+        return results
+
+    return plan
+
+
+def _plan_cpu(a: Tensor, wants_vectors: bool = True) -> Plan:
     from mlfast.kernels.cpu.eigh.solver import eigh
     from mlfast.kernels.cpu.recording import Recording
 
-    kernel = Recording(eigh, a, wants_vectors)
-
-    def solve(a: Tensor) -> tuple[Tensor, Tensor]:
-        values, vectors = kernel(a)
-        if math.isnan(values.sum().item()):  # a matrix that did not converge gets a second chance
-            unsolved = values[:, 0].isnan()
-            retried = _solve_with_torch(a[unsolved].double())
-            for result, better in zip(
-                (values, vectors)[: 1 + wants_vectors], retried, strict=False
-            ):
-                result[unsolved] = better.to(a.dtype)
-        return values, vectors
-
-    return solve
+    return with_second_chance(Recording(eigh, a, wants_vectors), 0, _solve_with_torch)
 
 
 def _plan_values_cpu(a: Tensor) -> Plan:
@@ -201,7 +224,7 @@ def _plan_solver(A: Tensor, UPLO: str, wants_vectors: bool) -> Plan:
         if is_torchs:
             return _linalg(a).eigh(a)
         if is_differentiated:
-            return with_derivatives(a, *_solve_with_torch(a.detach()), wants_vectors)
+            return _differentiable_with_torch(a, wants_vectors)
         return _solve_with_torch(a)
 
     def plan(A: Tensor, *_: Any) -> tuple[Tensor, ...]:

@@ -36,29 +36,39 @@ def rounding_errors(values: Tensor, vectors: Tensor) -> Tensor:
     return torch.finfo(values.dtype).eps * (squares * diagonal).sum(-2)
 
 
+def symmetric(matrix: Tensor) -> Tensor:
+    """(A + Aᵀ) / 2."""
+    return matrix.lerp(matrix.mT, 0.5)
+
+
 def _differences(values: Tensor) -> Tensor:
     """values[j] - values[i]."""
     return values.unsqueeze(-2) - values.unsqueeze(-1)
 
 
-def _larger(values: Tensor) -> Tensor:
+def larger(values: Tensor) -> Tensor:
     """max(values[i], values[j])."""
     return values.unsqueeze(-2).maximum(values.unsqueeze(-1))
 
 
-def _off_diagonal(like: Tensor) -> Tensor:
+def off_diagonal(like: Tensor) -> Tensor:
+    """A mask for pairs of the values in `like`."""
     return ~torch.eye(like.shape[-1], dtype=torch.bool, device=like.device)
 
 
-def _ties(values: Tensor, vectors: Tensor, distance: int) -> Tensor:
+def _ties(values: Tensor, errors: Tensor, distance: int) -> Tensor:
     """Which two eigenvalues are within `distance` of their own rounding errors."""
-    blur = _larger(rounding_errors(values, vectors))
-    return (_differences(values).abs() <= distance * blur) & _off_diagonal(values)
+    return (_differences(values).abs() <= distance * larger(errors)) & off_diagonal(values)
 
 
 def _closeness(values: Tensor) -> Tensor:
     """A gap wider than this needs no care, whatever the vectors."""
     return CLOSE * torch.finfo(values.dtype).eps * values.abs().amax(-1, keepdim=True)
+
+
+def are_close(values: Tensor) -> Tensor:
+    """Whether any two of each matrix's ascending eigenvalues need care. NaN does not."""
+    return (values.diff() <= _closeness(values)).any(-1)
 
 
 def _divide(numerators: Tensor, gaps: Tensor, is_left_out: Tensor) -> Tensor:
@@ -71,9 +81,9 @@ def _zero_without_slope(x: Tensor, condition: Tensor) -> Tensor:
     return torch.where(condition, (zero + ~condition).sqrt(), 0)  # √ has none at 0
 
 
-def without_second_derivative_at_ties(gradient: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
+def without_second_derivative_at_ties(gradient: Tensor, values: Tensor, errors: Tensor) -> Tensor:
     """`gradient`, but with a NaN derivative where eigenvalues are too close for a right one."""
-    has_tie = _ties(values, vectors, CLOSE).flatten(-2).any(-1)
+    has_tie = _ties(values, errors, CLOSE).flatten(-2).any(-1)
     return gradient + _zero_without_slope(values.sum(-1), has_tie)[..., None, None]
 
 
@@ -82,18 +92,19 @@ def _may_depend_on_values(turn: Tensor, d_values: Tensor, noise: Tensor) -> Tens
 
     Its `turn` is 2 f(λ) W for some symmetric W, and its `d_values` are f′(λ) times W's diagonal.
     """
-    has_slope = _larger(d_values.abs()) > 0
-    diagonal_is_blind = _larger(turn.diagonal(0, -2, -1).abs()) <= noise
+    has_slope = larger(d_values.abs()) > 0
+    diagonal_is_blind = larger(turn.diagonal(0, -2, -1).abs()) <= noise
     return has_slope | (diagonal_is_blind & (turn.abs() > noise))
 
 
-def _rotations_near_ties(
-    turn: Tensor, values: Tensor, vectors: Tensor, d_values: Tensor | None = None
+def rotations_near_ties(
+    turn: Tensor, values: Tensor, errors: Tensor, sizes: Tensor, d_values: Tensor | None
 ) -> Tensor:
+    """The skew part of `turn` over the gaps. `sizes` are the norms of the vectors' gradients."""
     skew, gaps = (turn - turn.mT) / 2, _differences(values)
-    widths, blur = gaps.detach().abs(), _larger(rounding_errors(values, vectors))
-    is_pair, is_tied = _off_diagonal(values), widths <= REPEATED * blur
-    noise = NOISE * torch.finfo(turn.dtype).eps * _larger(turn.detach().norm(dim=-2))
+    widths, blur = gaps.detach().abs(), larger(errors)
+    is_pair, is_tied = off_diagonal(values), widths <= REPEATED * blur
+    noise = NOISE * torch.finfo(turn.dtype).eps * larger(sizes)
     # The function does not change when these two close vectors turn into each other.
     is_flat = is_pair & (skew.abs() <= noise) & (widths <= _closeness(values)[..., None])
     is_unknown = is_pair & ~is_flat & (widths <= NOISE * blur)
@@ -105,7 +116,8 @@ def _rotations_near_ties(
         # A term as large as the values' own would be lost in the noise.
         is_drowned = is_tied | (noise > widths * d_values.abs().amax(-1)[..., None, None])
         is_unknown = is_unknown | (is_flat & ~is_zero & is_drowned)
-    skew = skew - torch.where(is_zero, skew.detach(), 0)  # 0, but with its derivative
+    constant = skew.detach() if torch.is_grad_enabled() else skew
+    skew = skew - torch.where(is_zero, constant, 0)  # 0, but with its derivative
     rotations = _divide(skew, gaps, ~is_pair | (is_zero & is_tied))
     if d_values is not None and torch.is_grad_enabled():  # as `jvp`, for its double-backward form
         rotations = (
@@ -114,20 +126,41 @@ def _rotations_near_ties(
     return torch.where(is_unknown, math.nan, rotations)
 
 
+def _careful_rotations(
+    turn: Tensor, values: Tensor, vectors: Tensor, d_values: Tensor | None = None
+) -> Tensor:
+    errors, sizes = rounding_errors(values, vectors), turn.norm(dim=-2)
+    return rotations_near_ties(turn, values, errors, sizes, d_values)
+
+
+def turns_and_slopes(
+    change: Tensor, values: Tensor, errors: Tensor, uses_vectors: bool
+) -> tuple[Tensor, Tensor]:
+    """How a symmetric change, in the vectors' basis, turns them and moves the values.
+
+    Tied vectors do not turn into each other, which is right for a projector. It is wrong for
+    `V f(λ) Vᵀ`, which gets NaN from the values that the change splits.
+    """
+    is_tied = _ties(values, errors, REPEATED)
+    rotations = _divide(change, _differences(values), is_tied | ~off_diagonal(values))
+    is_split = (is_tied & (change != 0)).any(-1) & uses_vectors
+    return rotations, torch.where(is_split, math.nan, change.diagonal(0, -2, -1))
+
+
 def _rotations(turn: Tensor, values: Tensor, vectors: Tensor, d_values: Tensor | None) -> Tensor:
     """The skew part of `turn` over the gaps between eigenvalues, with 0 on the diagonal."""
     arguments = (turn, values, vectors) if d_values is None else (turn, values, vectors, d_values)
     if not all(is_cheap_to_read(argument) for argument in arguments):
-        return _rotations_near_ties(*arguments)
-    is_close = (values.diff() <= _closeness(values)).any(-1)
+        return _careful_rotations(*arguments)
+    is_close = are_close(values)
     count = int(is_close.sum())
     if count and (torch.is_grad_enabled() or 2 * count > is_close.numel()):
-        return _rotations_near_ties(*arguments)
+        return _careful_rotations(*arguments)
     gaps = _differences(values)
     gaps.diagonal(0, -2, -1).fill_(1)
     rotations = (turn - turn.mT).mul_(0.5) / gaps
     if count:
-        rotations[is_close] = _rotations_near_ties(*(part[is_close] for part in arguments))
+        rotations[is_close] = _careful_rotations(*(part[is_close] for part in arguments))
     return rotations
 
 
@@ -151,7 +184,7 @@ def gradient(
             inner = inner if d_values is None else inner + torch.diag_embed(d_values)
             result = vectors @ inner @ vectors.mT
     if torch.is_grad_enabled():
-        return without_second_derivative_at_ties(result, values, vectors)
+        return without_second_derivative_at_ties(result, values, rounding_errors(values, vectors))
     return result
 
 
@@ -204,17 +237,11 @@ class _EigenpairsWithJvp(_Eigenpairs):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> tuple[Tensor, Tensor]:
-        """Tied vectors do not turn into each other, which is right for a projector.
-
-        It is wrong for `V f(λ) Vᵀ`, which gets NaN from the values that the change splits.
-        """
         values, vectors = ctx.saved_tensors
-        is_tied = _ties(values, vectors, REPEATED)
         with full_precision(values):
-            change = vectors.mT @ tangents[0] @ vectors
-            rotations = _divide(change, _differences(values), is_tied | ~_off_diagonal(values))
-            is_split = (is_tied & (change != 0)).any(-1) & ctx.uses_vectors
-            return torch.where(is_split, math.nan, change.diagonal(0, -2, -1)), vectors @ rotations
+            change, errors = vectors.mT @ tangents[0] @ vectors, rounding_errors(values, vectors)
+            rotations, slopes = turns_and_slopes(change, values, errors, ctx.uses_vectors)
+            return slopes, vectors @ rotations
 
 
 def with_derivatives(

@@ -22,12 +22,14 @@ from mlfast.ops.eigh import (
     eigh,
     may_be_differentiated,
     unsigned_eigh,
+    with_second_chance,
 )
 from mlfast.ops.eigh_derivatives import (
     differentiable,
     is_cheap_to_read,
     is_last_derivative,
     rounding_errors,
+    symmetric,
     with_stored_signature,
     without_second_derivative_at_ties,
 )
@@ -114,10 +116,6 @@ def _slopes(name: str, values: Tensor, parameter: float = 0.0) -> Tensor:
     return _FUNCTIONS[name].slopes(values.unsqueeze(-1), values.unsqueeze(-2), parameter)
 
 
-def _symmetric(matrix: Tensor) -> Tensor:
-    return matrix.lerp(matrix.mT, 0.5)
-
-
 def _derivative(
     ctx: Any, change: Tensor, matrix: Tensor, values: Tensor, vectors: Tensor
 ) -> Tensor:
@@ -130,7 +128,7 @@ def _derivative(
         else:
             result = _weighted(change, _slopes(ctx.name, values, ctx.parameter), vectors)
     if is_differentiated:
-        return without_second_derivative_at_ties(result, values, vectors)
+        return without_second_derivative_at_ties(result, values, rounding_errors(values, vectors))
     return result
 
 
@@ -170,20 +168,12 @@ def _plan_fused(a: Tensor, name: str, parameter: float, keeps_vectors: bool) -> 
     from mlfast.kernels.cpu.eigh.functions import matrix_function
     from mlfast.kernels.cpu.recording import Recording
 
+    def with_torch(a: Tensor) -> tuple[Tensor, ...]:
+        pairs = unsigned_eigh(symmetric(a), None)
+        return _MatrixFunction.forward(a, *pairs, name, parameter), *pairs
+
     kernel = Recording(matrix_function, a, name, parameter, keeps_vectors)
-
-    def apply(a: Tensor, *_: Any) -> tuple[Tensor, ...]:
-        results = kernel(a)
-        if math.isnan(results[1].sum().item()):  # as in `eigh`, a second chance
-            unsolved = results[1][:, 0].isnan()
-            matrices = _symmetric(a[unsolved].double())
-            pairs = unsigned_eigh(matrices, None)
-            retried = _MatrixFunction.forward(matrices, *pairs, name, parameter), *pairs
-            for result, better in zip(results[: 2 + keeps_vectors], retried, strict=False):
-                result[unsolved] = better.to(a.dtype)
-        return results
-
-    return apply
+    return with_second_chance(kernel, 1, with_torch)
 
 
 def _plan_gradient(*arguments: Any) -> Plan:
@@ -212,7 +202,7 @@ def _backward(ctx: Any, change: Tensor | None, *_: None) -> Tensor | None:
         return None
     if is_last_derivative(ctx):
         return _fused_gradient(change, values, vectors, ctx.name, ctx.parameter, "numba")
-    return _derivative(ctx, _symmetric(change), _symmetric(a), values, vectors)
+    return _derivative(ctx, symmetric(change), symmetric(a), values, vectors)
 
 
 _fused = KernelOp(
@@ -243,7 +233,7 @@ def _apply(name: str, A: Tensor, parameter: float) -> Plan:
         return result if a.ndim == 3 else result.view(a.shape)
 
     def in_steps(a: Tensor) -> Tensor:
-        a = _symmetric(a)
+        a = symmetric(a)
         if a.numel() == 0:
             return a
         if not is_differentiated:

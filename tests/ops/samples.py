@@ -285,6 +285,57 @@ _PCA = {
 }
 
 
+# Singular values
+
+
+def with_singular_values(values, m, n):
+    """Matrices, (..., m, n), with these singular values and random singular vectors."""
+    left, right = (torch.linalg.qr(randn(*values.shape[:-1], side, min(m, n))).Q for side in (m, n))
+    return left * values[..., None, :] @ right.mT
+
+
+def rectangles(*shape, **options):
+    *batch, m, n = shape
+    values = torch.arange(min(m, n)) + 1 + 0.3 * torch.rand(*batch, min(m, n), dtype=torch.float64)
+    return Sample({"A": with_singular_values(values, m, n)}, options)
+
+
+def _stock_svd(A, full_matrices=True):
+    (m, n), count = A.shape[-2:], min(A.shape[-2:])
+    u, s, vh = torch.linalg.svd(A, full_matrices=False)
+    signs = (_signed(vh) * vh).sum(-1).sign().detach()
+    u, vh = u * signs[..., None, :], vh * signs[..., None]
+    if full_matrices and m != n:  # the samples then lack just one vector
+        rows = u.mT if m > n else vh
+        last = torch.ones(1, count + 1, dtype=A.dtype) @ (torch.eye(count + 1) - rows.mT @ rows)
+        rows = torch.cat((rows, _signed(F.normalize(last, dim=-1))), -2)
+        u, vh = (rows.mT, vh) if m > n else (u, rows)
+    return u, s, vh
+
+
+def _stock_polar(A, rotation=False):
+    u, s, vh = torch.linalg.svd(A, full_matrices=False)
+    signs = torch.ones_like(s)
+    if rotation:
+        signs[..., -1] = torch.linalg.det(A.detach()).sign()
+    return u * signs[..., None, :] @ vh, vh.mT * (s * signs)[..., None, :] @ vh
+
+
+def _rectangle_samples(tiny, thin, square):
+    return {
+        "tiny": lambda: rectangles(2, *tiny, **square),
+        "tall": lambda: rectangles(35, 20, 7, **thin),
+        "wide": lambda: rectangles(3, 12, 2, 5, **thin),
+        "one column": lambda: rectangles(5, 4, 1, **thin),
+        "17 x 17": lambda: rectangles(4, 17, 17, **square),
+    }
+
+
+_SVD = _rectangle_samples((4, 3), {"full_matrices": False}, {}) | {
+    "null vector": lambda: rectangles(3, 8, 9)
+}
+
+
 # Restricted Boltzmann machines
 
 
@@ -357,6 +408,11 @@ OPS = [
     Op("expm", _POSITIVE, lambda A: torch.matrix_exp((A + A.mT) / 2), **_EIGENPROBLEM),
     Op("clamp_eigenvalues", _CLAMPED, _stock_matrix_function(torch.clamp), **_EIGENPROBLEM),
     Op("pca", _PCA, _stock_pca, **_EIGENPROBLEM),
+    Op("svd", _SVD, _stock_svd, EIGENVECTOR_SLACK),
+    Op("svdvals", _rectangle_samples((3, 3), {}, {}), torch.linalg.svdvals, EIGENVECTOR_SLACK),
+    Op(
+        "polar", _rectangle_samples((3, 3), {}, {"rotation": True}), _stock_polar, EIGENVECTOR_SLACK
+    ),
     Op("gibbs", _rbm_samples(steps=2) | _OTHER_CHAINS, is_random=True, gpu="triton"),
     Op(
         "free_energy",

@@ -63,6 +63,11 @@ def matrices(make, **options):
     return st.builds(lambda *shape: make(*shape, **options), sizes(40), sizes(20))
 
 
+def rectangles(**options):
+    shapes = st.tuples(sizes(40), sizes(20), sizes(20))
+    return shapes.map(lambda shape: samples.rectangles(*shape, **options))
+
+
 STRATEGIES = {
     "conv2d_relu": convolutions(2, is_fused=True),
     "conv2d": convolutions(2),
@@ -75,6 +80,8 @@ STRATEGIES = {
     **dict.fromkeys(("eigh", "eigvalsh"), matrices(samples.matrices)),
     **dict.fromkeys(("sqrtm", "invsqrtm", "logm", "expm"), matrices(samples.positive)),
     "clamp_eigenvalues": matrices(samples.positive, min=0.5),
+    "svd": rectangles(full_matrices=False),
+    **dict.fromkeys(("svdvals", "polar"), rectangles()),
     "gibbs": machines(steps=2),
     "free_energy": machines(),
 }
@@ -120,7 +127,7 @@ def test_special_values(op, data):
     values = st.sampled_from(SPECIAL[:3] if "A" in tensors else SPECIAL)
     for _ in range(data.draw(sizes(3))):
         index = [data.draw(sizes(size - 1, 0)) for size in first.shape]
-        index[-2:] = sorted(index[-2:], reverse=True) if "A" in tensors else index[-2:]
+        index[-2:] = sorted(index[-2:], reverse=True) if op.is_symmetric else index[-2:]
         first[tuple(index)] = data.draw(values)
     with mlfast.use_backend("reference"):
         expected = run(op, doubled(tensors), options)

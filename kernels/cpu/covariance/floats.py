@@ -27,8 +27,6 @@ from mlfast.kernels.cpu.sums import add_shares
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, strided
 
-_FEWEST_IN_LANES = 8  # problems: a group of lanes costs the same however few are filled
-
 
 class _Work(NamedTuple):
     rows: View  # (chunk, padded d)
@@ -144,7 +142,7 @@ def moments(data: Data) -> tuple[Tensor, Tensor]:
     """Return mean - origin, (batch, d), and Σ w (x - mean)(x - mean)ᵀ / divisor, (batch, d, d)."""
     x = data.x
     (batch, n, d), dtype = x.shape, x.dtype
-    if is_small(n, d) and batch >= _FEWEST_IN_LANES:
+    if is_small(batch, n, d):
         return small_moments(data)
     split, out = tri.split_tasks(batch, n, d, dtype), temporary(x, batch, d, d)
     if split.segments == 1:

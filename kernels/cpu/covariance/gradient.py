@@ -4,16 +4,18 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from mlfast.kernels.cpu import groups
 from mlfast.kernels.cpu.compiler.jit import jit
-from mlfast.kernels.cpu.copy import copy
+from mlfast.kernels.cpu.copy import copy, prefetch_share
 from mlfast.kernels.cpu.covariance.problems import Data
+from mlfast.kernels.cpu.covariance.small import is_small
 from mlfast.kernels.cpu.gemm.tiles import TALL_TILE, multiply, panel_width, panels, tileable
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.recording import temporary
-from mlfast.kernels.cpu.simd import broadcast, lanes
+from mlfast.kernels.cpu.simd import broadcast, lanes, where
 from mlfast.kernels.cpu.threads import launch
-from mlfast.kernels.cpu.view import View, load_part, store_part, vectors
+from mlfast.kernels.cpu.view import View, load_part, store_part, strided, vectors
 
 _CHUNK = 8 * TALL_TILE  # rows at a time
 _TASK_ROWS = 16 * _CHUNK  # enough to repay preparing the d x d factor
@@ -69,6 +71,46 @@ def _moments_gradient(
                 store_part(out[problem, first + row, index * width :], values)
 
 
+@jit
+def _flat(batch: View, group: int, size: int) -> View:
+    """A group's memory, for fetching it."""
+    members = batch[group * size :][:size]
+    return strided(members, (len(members), batch.shape[1] * batch.shape[2]), (batch.strides[0], 1))
+
+
+@jit
+def _small_gradient(
+    group: int, saved: tuple[View, ...], out: View, tables: View, small: View
+) -> None:
+    """A problem to a lane."""
+    (x, shares, origins, divisors, offsets, d_offsets, d_matrices), (_, n, d) = saved, out.shape
+    rows, weights = groups.load(x, group, tables[0]), groups.load(shares, group, tables[2])[0]
+    origin, offset = (
+        groups.load(origins, group, small[0])[0],
+        groups.load(offsets, group, small[1])[0],
+    )
+    factor, d_x = groups.load(d_matrices, group, small[2]), groups.matrix(tables[1], n, d)
+    twice, d_offset = (
+        2 / groups.load(divisors, group, small[3])[0, 0],
+        groups.load(d_offsets, group, small[4])[0],
+    )
+    groups.symmetrize(factor)
+    for j in range(d):
+        groups.scale(factor[j], twice, factor[j])
+        d_offset[j] /= 1 if len(shares) > 0 else n
+    upcoming, results = _flat(x, group + 1, tables.shape[2]), _flat(out, group, tables.shape[2])
+    for i in range(n):
+        prefetch_share(upcoming, i, n)
+        prefetch_share(results, i, n)
+        for j in range(d):
+            rows[i, j], d_x[i, j] = rows[i, j] - origin[j] - offset[j], d_offset[j]
+    groups.multiply(rows, factor, d_x, True, False)
+    for i in range(n if len(shares) > 0 else 0):
+        for j in range(d):
+            d_x[i, j] = where(weights[i] == 0, 0, weights[i] * d_x[i, j])
+    groups.store(tables[1], out, group)
+
+
 def moments_gradient(
     data: Data, offsets: Tensor, d_offsets: Tensor | None, d_matrices: Tensor
 ) -> Tensor:
@@ -76,6 +118,12 @@ def moments_gradient(
     d_offsets = offsets[:0] if d_offsets is None else d_offsets
     (batch, n, d), dtype = data.x.shape, data.x.dtype
     out, padded = temporary(data.x, batch, n, d), round_up(d, panel_width(dtype))
+    if is_small(batch, n, d):
+        lines = data.weights, data.origin, data.divisors[:, None], offsets, d_offsets
+        saved = data.x, *(line[:, None] for line in lines), d_matrices
+        buffers = groups.buffers(dtype, 3, n * d), groups.buffers(dtype, 5, d * d)
+        launch(_small_gradient, saved, out, *buffers, **groups.tasks(out, n * d * (d + 8)))
+        return out
     work = _Work(*(Scratch(dtype, (rows, padded), skew=0) for rows in (d, 3, _CHUNK, _CHUNK)))
     tasks, cost = batch * ceil_div(n, _TASK_ROWS), min(n, _TASK_ROWS) * (d + 4) * padded
     launch(

@@ -16,6 +16,7 @@ from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, strided, vectors
 
 _REGISTERS = 4  # each sum is one chain of dependent additions: run four side by side
+_FEWEST_PROBLEMS = 8  # a group of lanes costs the same however few are filled
 
 
 class _Work(NamedTuple):
@@ -25,9 +26,9 @@ class _Work(NamedTuple):
     matrices: View  # (d * d, lanes)
 
 
-def is_small(n: int, d: int) -> bool:
+def is_small(batch: int, n: int, d: int) -> bool:
     """Whether a problem would leave most of a panel empty, and a group of them fits in cache."""
-    return d <= 12 and n * d <= 1536
+    return d <= 12 and n * d <= 1536 and batch >= _FEWEST_PROBLEMS
 
 
 @jit

@@ -36,7 +36,8 @@ def _deflate(diagonal: View, coupling: View, rows: int) -> tuple[Vector, Vector,
 
 
 @jit
-def _rotate(upper: View, lower: View, cosine: Vector, sine: Vector) -> None:
+def rotate(upper: View, lower: View, cosine: Vector, sine: Vector) -> None:
+    """Turn two rows in their plane."""
     for j in range(len(upper)):
         x, y = upper[j], lower[j]
         upper[j] = cosine * x + sine * y
@@ -69,7 +70,7 @@ def _sweep(
         transfer = sine * mixed
         diagonal[i] = entry + transfer
         pivot = cosine * mixed - kept
-        _rotate(basis[i], basis[i + 1], cosine, sine)
+        rotate(basis[i], basis[i + 1], cosine, sine)
     end = len(diagonal) - 1
     diagonal[end] -= transfer
     coupling[end] = where(last == end, pivot, coupling[end])

@@ -1,7 +1,8 @@
 """Householder reduction to tridiagonal form. Every entry is a vector with one lane per matrix."""
 
 from mlfast.kernels.cpu.compiler.jit import jit
-from mlfast.kernels.cpu.simd import Vector, broadcast, float_format, sqrt, where
+from mlfast.kernels.cpu.groups import dot
+from mlfast.kernels.cpu.simd import Vector, float_format, sqrt, where
 from mlfast.kernels.cpu.view import View
 
 
@@ -25,12 +26,9 @@ def reflector(head: Vector, tail: Vector) -> tuple[Vector, Vector, Vector]:
 
 
 @jit
-def _make_reflector(x: View, v: View) -> tuple[Vector, Vector]:
-    """Fill `v` for the column `x`, and return (tau, beta)."""
-    tail = broadcast(0, x)
-    for i in range(1, len(x)):
-        tail += x[i] * x[i]
-    tau, beta, scale = reflector(x[0], tail)
+def make_reflector(x: View, v: View) -> tuple[Vector, Vector]:
+    """Fill `v`, which may be `x`, for the column `x`, and return (tau, beta)."""
+    tau, beta, scale = reflector(x[0], dot(x[1:], x[1:]))
     v[0] = 1
     for i in range(1, len(x)):
         v[i] = x[i] * scale
@@ -49,10 +47,7 @@ def _reflect_both_sides(a: View, v: View, tau: Vector, w: View) -> None:
             row_sum += entry * v[j]
             w[j] += entry * v_i
         w[i] = row_sum
-    quadratic_form = broadcast(0, v)
-    for i in range(size):
-        quadratic_form += w[i] * v[i]
-    along_v = 0.5 * tau * quadratic_form
+    along_v = 0.5 * tau * dot(v, w)
     for i in range(size):
         v_i = v[i]
         w_i = w[i] = tau * (w[i] - along_v * v_i)
@@ -61,13 +56,10 @@ def _reflect_both_sides(a: View, v: View, tau: Vector, w: View) -> None:
 
 
 @jit
-def _reflect_rows(a: View, v: View, tau: Vector) -> None:
+def reflect_rows(a: View, v: View, tau: Vector) -> None:
     """a = a H for H = I - tau v vᵀ."""
-    for i in range(len(v)):
-        along_v = broadcast(0, v)
-        for j in range(len(v)):
-            along_v += a[i, j] * v[j]
-        along_v *= tau
+    for i in range(len(a)):
+        along_v = tau * dot(v, a[i])
         for j in range(len(v)):
             a[i, j] -= along_v * v[j]
 
@@ -83,7 +75,7 @@ def tridiagonalize(
     n = len(a)
     # Reflector k is kept in row k of the upper triangle.
     for k in range(n - 2):
-        taus[k], coupling[k + 1] = _make_reflector(a[k + 1 :, k], a[k, k + 1 :])
+        taus[k], coupling[k + 1] = make_reflector(a[k + 1 :, k], a[k, k + 1 :])
         _reflect_both_sides(a[k + 1 :, k + 1 :], a[k, k + 1 :], taus[k], work)
     if n > 1:
         coupling[n - 1] = a[n - 1, n - 2]
@@ -91,7 +83,7 @@ def tridiagonalize(
     # Q grows from the bottom right corner, over the reflectors that it has already absorbed.
     for k in range(n - 1, -1, -1):
         if k < n - 2 and wants_basis:
-            _reflect_rows(a[k + 1 :, k + 1 :], a[k, k + 1 :], taus[k])
+            reflect_rows(a[k + 1 :, k + 1 :], a[k, k + 1 :], taus[k])
         diagonal[k] = a[k, k]
         a[k, k] = 1
         for j in range(k + 1, n):

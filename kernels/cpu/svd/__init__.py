@@ -1,0 +1,1 @@
+"""The batched singular value and polar decompositions: one matrix per vector lane."""
