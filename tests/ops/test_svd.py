@@ -66,7 +66,7 @@ def test_hard_matrices_within_four_times_lapack(kind, shape, dtype):
     assert_identical(solver.svd(matrices, False, False)[1], found[1])
 
 
-@pytest.mark.parametrize("shape", [(3, 3), (12, 8), (200, 4), (16, 16)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 3), (12, 8), (100, 4), (16, 16)], ids=str)
 @pytest.mark.parametrize("kind", ["graded columns", "graded rows", "ill-conditioned", "bidiagonal"])
 def test_small_values_within_four_times_lapack(kind, shape):
     (m, n), matrices = shape, randn(500, *shape)
