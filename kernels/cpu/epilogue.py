@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.compiler.unroll import each
-from mlfast.kernels.cpu.functions import normal_cdf, sigmoid
+from mlfast.kernels.cpu.functions import exp, normal_cdf, sigmoid
 from mlfast.kernels.cpu.simd import Vector, broadcast, lanes, maximum, minimum, where
 from mlfast.kernels.cpu.target import VECTOR_REGISTERS
 from mlfast.kernels.cpu.view import View, load_part, store_part, vectors
@@ -19,6 +19,7 @@ ADD_BEFORE, ADD_AFTER, MULTIPLY_AFTER = map(int, Merge)
 
 _SHUT = -80.0  # below, a sigmoid counts as 0, so that a huge input times it gives 0
 _GELU_LINEAR, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
+_NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
 
 
 class Finish(NamedTuple):
@@ -80,6 +81,33 @@ def activate(x: Vector, activation: Activation) -> Vector:
     else:
         gate = _gate(x * (_GELU_LINEAR + _GELU_CUBIC * x * x) if curve == GELU_TANH else x)
     return gate if curve == SIGMOID or curve == HARDSIGMOID else x * gate  # noqa: SIM109
+
+
+@jit
+def before_activation(gradient: Vector, x: Vector, activation: Activation) -> Vector:
+    """Pass a gradient back through `activate(x)`. At a kink, it takes the side that torch does."""
+    curve = activation.curve
+    if curve == CLAMP:  # nothing compares with NaN, so an infinite bound stops no infinite value
+        low = activation.low if activation.low > -math.inf else math.nan
+        high = activation.high if activation.high < math.inf else math.nan
+        return where((x <= low) | (x >= high), 0, gradient)
+    if curve == LEAKY:
+        return where(x > 0, gradient, gradient * activation.slope)
+    if curve == HARDSIGMOID:
+        return where(abs(x) < 3, gradient * (1 / 6), 0)
+    if curve == HARDSWISH:
+        return where(x <= -3, 0, where(x < 3, gradient * (x * (1 / 3) + 0.5), gradient))
+    if curve == GELU:
+        exponent = -0.5 * x * x
+        density = where(exponent < _SHUT, 0, exp(exponent) * _NORMAL_PEAK)
+        return gradient * (normal_cdf(x) + x * density)
+    inner, steepness = x, broadcast(1, x)
+    if curve == GELU_TANH:
+        inner = x * (_GELU_LINEAR + _GELU_CUBIC * x * x)
+        steepness = _GELU_LINEAR + 3 * _GELU_CUBIC * x * x
+    gate = _gate(inner)
+    slope = gate * (1 - gate) * steepness
+    return gradient * (slope if curve == SIGMOID else gate + x * slope)
 
 
 @jit

@@ -5,6 +5,7 @@ from mlfast.ops.covariance import covariance
 from mlfast.ops.eigh import eigh, eigh_ex, eigvalsh
 from mlfast.ops.linear import linear_relu
 from mlfast.ops.matrix_functions import clamp_eigenvalues, expm, invsqrtm, logm, sqrtm
+from mlfast.ops.norm.functional import batch_norm
 from mlfast.ops.pca import pca
 from mlfast.ops.polar import polar
 from mlfast.ops.rbm.free_energy import free_energy
@@ -12,6 +13,7 @@ from mlfast.ops.rbm.gibbs import gibbs
 from mlfast.ops.svd import svd, svdvals
 
 __all__ = [
+    "batch_norm",
     "clamp_eigenvalues",
     "conv1d",
     "conv1d_relu",

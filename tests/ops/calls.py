@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 from tests.ops.samples import OPS
 
 DIFFERENTIABLE = [op for op in OPS if not op.is_random]
-CONSTANTS = {"weights"}  # the kernels give these no gradient
+CONSTANTS = {"weights", "running_mean", "running_var"}  # the kernels give these no gradient
 
 
 def each(ops):

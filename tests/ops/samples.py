@@ -33,6 +33,7 @@ class Op:
     is_random: bool = False
     is_symmetric: bool = False  # the first tensor is, so derivatives are taken among such
     ambiguous: Callable | None = None  # outputs so near a kink that either gradient is right
+    problem_axis: int = 0  # of the first tensor and the outputs: its problems do not mix
     gpu: str | None = None  # the back end of its GPU kernel
 
     def __call__(self, tensors, options, namespace=ops):
@@ -172,6 +173,30 @@ _LINEAR = {
     "batch axes": lambda: dense(5, 7, 33, 47, bias=False),
     "many blocks": lambda: dense(301, 140, 270),
     "deep and narrow": lambda: dense(50, 1100, 3),
+}
+
+
+# BatchNorm
+
+
+def normalised(*shape, training=True, affine=True, **options):
+    channels = shape[1]
+    tensors = {"input": (randn(*shape).movedim(1, -1) * 2 + randn(channels)).movedim(-1, 1)}
+    if affine:
+        tensors |= {"weight": randn(channels), "bias": randn(channels)}
+    if training:
+        options |= {"running_mean": None, "running_var": None, "training": True}
+    else:
+        tensors |= {"running_mean": randn(channels), "running_var": randn(channels).exp()}
+    return Sample(tensors, options)
+
+
+_BATCH_NORM = {
+    "tiny": lambda: normalised(2, 3, 2, 4),
+    "frozen": lambda: normalised(3, 37, 5, 6, training=False, eps=0.01),
+    "many shares": lambda: normalised(3, 70, 19, 11),
+    "signals": lambda: normalised(4, 16, 50, affine=False),
+    "rows": lambda: normalised(150, 33),
 }
 
 
@@ -393,6 +418,7 @@ OPS = [
     Op("conv1d", _PLAIN_CONV_1D, F.conv1d, gpu="triton"),
     Op("conv_transpose2d", _TRANSPOSED, F.conv_transpose2d),
     Op("linear_relu", _LINEAR, lambda **t: F.linear(**t).relu(), ambiguous=_linear_kinks),
+    Op("batch_norm", _BATCH_NORM, F.batch_norm, problem_axis=1),
     Op("covariance", _COVARIANCE, _stock_covariance, gpu="triton"),
     Op("eigh", _EIGH, _stock_eigh, is_symmetric=True, **_EIGENPROBLEM),
     Op(

@@ -126,6 +126,7 @@ def test_nan_stays_in_its_own_problem(op, backend):
     outputs = op(tensors, options)
     with mlfast.use_backend("reference"):
         assert_near(outputs, op(tensors, options), op.slack)
+    outputs, clean = ([out.movedim(op.problem_axis, 0) for out in x] for x in (outputs, clean))
     assert all(out[0].isnan().any() for out in outputs)
     assert_identical([out[1:] for out in outputs], [out[1:] for out in clean])
 

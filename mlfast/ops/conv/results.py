@@ -25,7 +25,8 @@ class Wanted(NamedTuple):
     residual: bool
 
 
-def _new_empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+def new_empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """The default `Allocate`."""
     return like.new_empty(shape, dtype=dtype)
 
 
@@ -41,7 +42,7 @@ def _images(new: Allocate, shape: Sequence[int], *operands: Tensor) -> Tensor:
 
 
 def empty_outputs(
-    input: Tensor, weight: Tensor, _: Any, __: Any, *options: Any, new: Allocate = _new_empty
+    input: Tensor, weight: Tensor, _: Any, __: Any, *options: Any, new: Allocate = new_empty
 ) -> tuple[Tensor, Tensor]:
     """The forward op's output, and its mask: (image, row, column, padded channels)."""
     *fields, _, pool, keep_mask = options
@@ -61,7 +62,7 @@ def empty_gradients(
     input: Tensor,
     weight: Tensor,
     *options: Any,
-    new: Allocate = _new_empty,
+    new: Allocate = new_empty,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """In the order of `Wanted`. One that is not wanted is empty."""
     *fields, _, flags = options

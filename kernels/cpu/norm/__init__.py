@@ -1,0 +1,1 @@
+"""BatchNorm for training: statistics, then norm, residual and activation in one pass, and back."""

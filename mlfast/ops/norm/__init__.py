@@ -1,0 +1,1 @@
+"""BatchNorm, and the op that normalises, adds a residual and activates in one pass."""
