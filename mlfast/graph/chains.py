@@ -33,14 +33,15 @@ def begin(operation: Operation, rank: int | None = None) -> Chain | None:
     return None
 
 
-def _per_axis(value: Any, axes: int) -> tuple[Any, ...]:
+def per_axis(value: Any, axes: int) -> tuple[Any, ...]:
+    """An option with one value for each axis."""
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     return values * axes if len(values) == 1 else values
 
 
 def tiles_its_input(pooling: op.Pooling) -> bool:
     """Whether the windows neither overlap nor reach outside, as those of `conv2d_relu` do."""
-    window, *rest = (_per_axis(value, pooling.axes) for value in pooling[3:7])
+    window, *rest = (per_axis(value, pooling.axes) for value in pooling[3:7])
     return rest == [window, (0,) * pooling.axes, (1,) * pooling.axes] and not pooling.rounds_up
 
 

@@ -1,7 +1,6 @@
 """Runs a chain through our ops, which have derivatives and serve every device."""
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,10 +9,14 @@ from torch import Tensor
 
 from mlfast import ops
 from mlfast.graph import operations as op
+from mlfast.graph.chains import per_axis
 from mlfast.graph.operations import Chain, Operator
-from mlfast.kernels.epilogue import IDENTITY, RELU, Activation, Curve, Merge, Pool
+from mlfast.kernels.epilogue import IDENTITY, RELU, Curve, Merge, Pool
 from mlfast.ops.checks import is_dense
 from mlfast.ops.conv.reference import POOLINGS
+from mlfast.ops.dispatch.internals import suggest_memory_format
+from mlfast.ops.norm.functional import normalise, scale
+from mlfast.ops.norm.reference import Ending, ended
 from mlfast.ops.product import linear
 
 _OPERATORS = {
@@ -22,23 +25,9 @@ _OPERATORS = {
     Operator.MULTIPLY: operator.mul,
     Operator.DIVIDE: operator.truediv,
 }
-_CURVES: dict[Curve, Callable[[Tensor], Tensor]] = {
-    Curve.SIGMOID: torch.sigmoid,
-    Curve.SILU: F.silu,
-    Curve.GELU: F.gelu,
-    Curve.GELU_TANH: lambda x: F.gelu(x, approximate="tanh"),
-    Curve.HARDSIGMOID: F.hardsigmoid,
-    Curve.HARDSWISH: F.hardswish,
-}
+# torch is as fast at the others, and keeps no more for their gradients.
+_COSTLY_CURVES = Curve.SILU, Curve.GELU, Curve.GELU_TANH
 _POOLS = {Pool.MAX: "max", Pool.AVERAGE: "avg"}
-
-
-def _activate(x: Tensor, activation: Activation) -> Tensor:
-    if activation.curve == Curve.CLAMP:
-        return x.relu() if activation == RELU else F.hardtanh(x, activation.low, activation.high)
-    if activation.curve == Curve.LEAKY:
-        return F.leaky_relu(x, activation.slope)
-    return _CURVES[activation.curve](x)
 
 
 def _convolve(conv: op.Convolve, **fused: Any) -> Tensor:
@@ -71,28 +60,95 @@ def is_one_op(chain: Chain) -> bool:
     return isinstance(chain.start, op.Dense) and chain.residual is None
 
 
-def run_chain(chain: Chain) -> Tensor:
-    """The result of a chain whose fields are values. It changes none of them."""
+def has_costly_curve(chain: Chain) -> bool:
+    """Whether its activation is worth a kernel even without a norm."""
+    return chain.activation.curve in _COSTLY_CURVES
+
+
+def _ending(chain: Chain) -> Ending:
+    if chain.merge == Merge.MULTIPLY_AFTER:
+        return Ending(activation=chain.activation)
+    if chain.merge == Merge.ADD_BEFORE and chain.activation != IDENTITY:
+        return Ending(chain.residual, chain.activation)
+    return Ending(None, chain.activation, chain.residual)
+
+
+def _scale(x: Tensor, axis: int, factor: Tensor | None, ending: Ending) -> Tensor:
+    if axis % x.ndim == 1:
+        return scale(x, factor, ending)
+    before, after = (None if y is None else y.movedim(axis, 1) for y in ending[::2])
+    return scale(x.movedim(axis, 1), factor, Ending(before, ending.activation, after)).movedim(
+        1, axis
+    )
+
+
+def _affine(x: Tensor, affine: op.BatchNorm | op.PerChannel | None, ending: Ending) -> Tensor:
+    """One step, or none, and then `ending`: in one pass where a kernel does both."""
+    if isinstance(affine, op.BatchNorm):
+        return normalise(x, *affine[1:], ending)
+    if affine is None:
+        if ending.activation.curve not in _COSTLY_CURVES or x.ndim < 2:
+            return ended(x, ending)
+        return _scale(x, 1 if x.stride(1) == 1 else -1, None, ending)
+    if affine.operator != Operator.MULTIPLY or affine.axis is None or x.ndim < 2:
+        return ended(_OPERATORS[affine.operator](x, affine.other), ending)
+    factor = affine.other.flatten(1) if affine.is_per_image else affine.other.flatten()
+    return _scale(x, affine.axis, factor, ending)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    """A batch of images, laid out so that a convolution's result is channels-last too."""
+    if suggest_memory_format(x) == torch.channels_last:
+        return x
+    return x.clone(memory_format=torch.channels_last)
+
+
+def _as_one_row(conv: op.Convolve) -> op.Convolve:
+    """A convolution of signals as one of images, whose layout it then keeps."""
+
+    def with_row(value: Any, row: int) -> Any:
+        if value is None or isinstance(value, str):
+            return value
+        return row, *(value if isinstance(value, (tuple, list)) else [value])
+
+    stride, padding, dilation, groups, extra = conv.options
+    options = with_row(stride, 1), with_row(padding, 0), with_row(dilation, 1), groups
+    operands = conv.input.unsqueeze(2), conv.weight.unsqueeze(2), conv.bias
+    return op.Convolve(*operands, 2, (*options, with_row(extra, 0)))
+
+
+def _start(chain: Chain, is_layout_free: bool) -> Tensor:
+    """The chain's product, or all of it if that is one op."""
     start, pooling, residual = chain.start, chain.pooling, chain.residual
+    if isinstance(start, op.View):
+        return start.input
     if isinstance(start, op.Dense):
-        x = _dense(start, is_one_op(chain))
-    elif isinstance(start, op.View):
-        x = start.input
-    elif is_one_op(chain):
-        pool = {"pool": _POOLS[pooling.kind], "pool_size": pooling.window} if pooling else {}
-        x = _convolve(start, residual=residual, **pool)
-    else:
-        x = _convolve(start)
+        return _dense(start, is_one_op(chain))
+    is_moved = is_layout_free and start.input.is_cpu and start.input.ndim == start.axes + 2
+    is_row, window = is_moved and start.axes == 1, pooling and pooling.window
+    if is_row:
+        start, residual = _as_one_row(start), None if residual is None else residual.unsqueeze(2)
+        window = window and (1, *per_axis(window, 1))
+    if is_moved:
+        start = start._replace(input=channels_last(start.input))
+    pool = {"pool": _POOLS[pooling.kind], "pool_size": window} if pooling else {}
+    out = _convolve(start, residual=residual, **pool) if is_one_op(chain) else _convolve(start)
+    return out.squeeze(2) if is_row else out
+
+
+def run_chain(chain: Chain, is_layout_free: bool = False) -> Tensor:
+    """The result of a chain whose fields are values. It changes none of them.
+
+    If nobody will see its strides, a convolution on the CPU runs channels-last. The kernels are
+    fastest so, and each step hands that layout on to the next.
+    """
+    x, pooling = _start(chain, is_layout_free), chain.pooling
     if is_one_op(chain):
         return x
-
-    for affine in chain.affines:
-        is_norm = isinstance(affine, op.BatchNorm)
-        x = F.batch_norm(x, *affine[1:]) if is_norm else _OPERATORS[affine[2]](x, affine[1])
-    if residual is not None and chain.merge == Merge.ADD_BEFORE:
-        x = x + residual
-    if chain.activation != IDENTITY:
-        x = _activate(x, chain.activation)
-    if chain.merge != Merge.ADD_BEFORE:
-        x = x + residual if chain.merge == Merge.ADD_AFTER else x * residual
+    *affines, last = chain.affines or [None]
+    for affine in affines:
+        x = _affine(x, affine, Ending())
+    x = _affine(x, last, _ending(chain))
+    if chain.merge == Merge.MULTIPLY_AFTER:
+        x = x * chain.residual
     return x if pooling is None else POOLINGS[pooling.kind, pooling.axes](x, pooling.window)

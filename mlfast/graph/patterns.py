@@ -101,8 +101,9 @@ def _leaky_relu(input: Value, negative_slope: Any = 0.01, inplace: bool = False)
     return op.Activate(input, Activation(Curve.LEAKY, slope=float(negative_slope)))
 
 
-def _gelu(input: Value, approximate: str = "none") -> Operation:
-    return op.Activate(input, Activation(Curve.GELU if approximate == "none" else Curve.GELU_TANH))
+def _gelu(input: Value, approximate: str = "none") -> Operation | None:
+    curve = {"none": Curve.GELU, "tanh": Curve.GELU_TANH}.get(approximate)
+    return curve and op.Activate(input, Activation(curve))
 
 
 def _arithmetic(kind: Operator) -> Reader:
@@ -197,6 +198,8 @@ def own_convolution(*arguments: Any) -> torch.Tensor:
 
 
 _CONV = "weight", "bias", "stride", "padding", "dilation", "groups"
+_TRANSPOSED = *_CONV[:4], "output_padding", "groups", "dilation"
+_NORM = "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"
 _MAX_POOL = "kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices"
 _AVG_POOL = "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad"
 _AXIS_VIEWS = "permute", "transpose", "movedim", "squeeze", "unsqueeze", "chunk", "split", "narrow"
@@ -206,7 +209,7 @@ PATTERNS = (
     Pattern(_with(_convolve, 1), (F.conv1d,), nn.Conv1d, _CONV),
     Pattern(_with(_convolve, 2), (F.conv2d,), nn.Conv2d, _CONV),
     Pattern(_with(_convolve_transposed, 1), (F.conv_transpose1d,)),
-    Pattern(_with(_convolve_transposed, 2), (F.conv_transpose2d,)),
+    Pattern(_with(_convolve_transposed, 2), (F.conv_transpose2d,), nn.ConvTranspose2d, _TRANSPOSED),
     Pattern(
         lambda input, weight, bias=None: op.Dense(input, weight, bias),
         (F.linear,),
@@ -215,20 +218,23 @@ PATTERNS = (
     ),
     Pattern(_own_convolution, (own_convolution,)),
     Pattern(_own_product, (torch.ops.mlfast._product.default,)),
-    Pattern(_batch_norm, (F.batch_norm,)),
+    Pattern(_batch_norm, (F.batch_norm,), nn.BatchNorm2d, _NORM),
+    Pattern(_batch_norm, (), nn.BatchNorm1d, _NORM),
     Pattern(_layer_norm, (F.layer_norm,)),
     Pattern(_activation(RELU), (F.relu, torch.relu, torch.relu_, "relu", "relu_"), nn.ReLU),
-    Pattern(_activation(Activation(low=0.0, high=6.0)), (F.relu6,)),
+    Pattern(_activation(Activation(low=0.0, high=6.0)), (F.relu6,), nn.ReLU6),
     Pattern(
-        _activation(Activation(Curve.SIGMOID)), (torch.sigmoid, F.sigmoid, "sigmoid", "sigmoid_")
+        _activation(Activation(Curve.SIGMOID)),
+        (torch.sigmoid, F.sigmoid, "sigmoid", "sigmoid_"),
+        nn.Sigmoid,
     ),
-    Pattern(_activation(Activation(Curve.SILU)), (F.silu,)),
-    Pattern(_activation(Activation(Curve.HARDSIGMOID)), (F.hardsigmoid,)),
-    Pattern(_activation(Activation(Curve.HARDSWISH)), (F.hardswish,)),
-    Pattern(_hardtanh, (F.hardtanh,)),
+    Pattern(_activation(Activation(Curve.SILU)), (F.silu,), nn.SiLU),
+    Pattern(_activation(Activation(Curve.HARDSIGMOID)), (F.hardsigmoid,), nn.Hardsigmoid),
+    Pattern(_activation(Activation(Curve.HARDSWISH)), (F.hardswish,), nn.Hardswish),
+    Pattern(_hardtanh, (F.hardtanh,), nn.Hardtanh, ("min_val", "max_val")),
     Pattern(_clamp, (torch.clamp, "clamp", "clamp_")),
-    Pattern(_leaky_relu, (F.leaky_relu, F.leaky_relu_)),
-    Pattern(_gelu, (F.gelu,)),
+    Pattern(_leaky_relu, (F.leaky_relu, F.leaky_relu_), nn.LeakyReLU, ("negative_slope",)),
+    Pattern(_gelu, (F.gelu,), nn.GELU, ("approximate",)),
     Pattern(_arithmetic(Operator.ADD), (operator.add, operator.iadd, torch.add, "add", "add_")),
     Pattern(
         _arithmetic(Operator.SUBTRACT), (operator.sub, operator.isub, torch.sub, "sub", "sub_")

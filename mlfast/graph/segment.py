@@ -75,7 +75,7 @@ class Segment:
         values = dict(zip([*self.varying, *self.fixed], [*varying, *fixed], strict=True))
         for node, operation in self.steps.operations.items():
             if isinstance(operation, op.Chain):
-                values[node] = run_chain(_channels_last(map_arg(operation, values.__getitem__)))
+                values[node] = run_chain(map_arg(operation, values.__getitem__), True)
             elif isinstance(operation, op.Reshape):
                 values[node] = values[operation.input].reshape(reshaped_like(node, values))
             else:
@@ -94,12 +94,3 @@ class Segment:
         return torch.empty_permuted(
             value.shape, order, dtype=value.dtype, device=value.device
         ).copy_(value)
-
-
-def _channels_last(chain: op.Chain) -> op.Chain:
-    """The CPU's kernels are fastest so, and each convolution hands the layout on to the next."""
-    start = chain.start
-    if not (isinstance(start, op.Convolve) and start.input.is_cpu and start.input.ndim == 4):
-        return chain
-    input = start.input.contiguous(memory_format=torch.channels_last)
-    return chain._replace(start=start._replace(input=input))

@@ -1,23 +1,19 @@
 """`fuse`: a trainable model on our ops.
 
-No `forward` is traced or replaced. Convolutions get a faster implementation of the same function,
-and `nn.Sequential`, whose data flow is known, fuses neighbours. It looks at them on every call, so
-hooks, edits and slices made later need no attention.
+No `forward` is traced. Convolutions and BatchNorm get a faster implementation of the same function,
+and `nn.Sequential`, whose data flow is known, fuses neighbours.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from mlfast import ops
-from mlfast.graph import chains, eager
-from mlfast.graph.operations import Chain, Operation
-from mlfast.graph.patterns import BY_LAYER
 from mlfast.nn.cloning import Mixin, Model, clone, keeps_its_class, mix_in, original_class
-from mlfast.nn.layers import conv_arguments
-from mlfast.ops.dispatch.internals import has_global_hooks, has_hooks, has_own_convolution
+from mlfast.nn.layers import conv_arguments, norm_arguments
+from mlfast.nn.sequential import FusedSequential, is_watched, takes_our_norm
+from mlfast.ops.dispatch.internals import has_own_convolution
 
 
 class FastConv(Mixin):
@@ -40,55 +36,36 @@ def has_stock_convolution(module: nn.Module) -> bool:
     return bool(kinds) and not has_own_convolution(original_class(module), kinds[0])
 
 
-def is_watched(module: nn.Module) -> bool:
-    """Whether skipping this module's call could be noticed: it has hooks, or a patched forward."""
-    return has_hooks(module) or "forward" in vars(module)
-
-
 def is_stock(module: Any, *kinds: type) -> bool:
-    """Whether calling `module` does just what a class of one of these kinds does with its weights."""
+    """Whether calling `module` does just what one of these classes does with its weights."""
     return original_class(module) in kinds and not (is_watched(module) or is_parametrized(module))
 
 
-def _read(layer: nn.Module, input: Any) -> Operation | None:
-    """With a stand-in for each weight, which a parametrization would work out anew when asked."""
-    pattern = BY_LAYER.get(original_class(layer))
-    if pattern is None or is_watched(layer):
-        return None
-    return pattern.read(input, *(vars(layer).get(name) for name in pattern.attributes))
+class FastTransposed(Mixin):
+    """Runs an `nn.ConvTranspose2d` through our op."""
+
+    def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        is_plain = output_size is None and self.padding_mode == "zeros"
+        if not (is_plain and isinstance(input, Tensor) and input.is_floating_point()):
+            return super().forward(input, output_size)  # type: ignore[misc]
+        options = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return ops.conv_transpose2d(input, self.weight, self.bias, *options)
 
 
-def fusible_run(layers: Sequence[nn.Module]) -> tuple[int, Chain | None]:
-    """How many of the first `layers` make one op, and their chain without its tensors."""
-    found: tuple[int, Chain | None] = 1, None
-    chain = None if has_global_hooks() else chains.begin(_read(layers[0], None))
-    for count, layer in enumerate(layers[1:], 2):
-        chain = chain and chains.extend(chain, _read(layer, None))
-        if chain is None:
-            break
-        if eager.is_one_op(chain):
-            found = count, chain
-    return found
+class FastNorm(Mixin):
+    """Runs an `nn.BatchNorm1d` or an `nn.BatchNorm2d` through our op."""
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        if not (isinstance(input, Tensor) and takes_our_norm(self, input.ndim)):
+            return super().forward(input)  # type: ignore[misc]
+        return ops.batch_norm(input, *norm_arguments(self))
 
 
-def _run(chain: Chain, layer: Any, input: Tensor) -> Tensor:
-    if isinstance(layer, nn.Linear):
-        arguments = input, layer.weight, layer.bias
-    else:
-        arguments = conv_arguments(layer, input, layer.weight, layer.bias)
-    return eager.run_chain(chain._replace(start=BY_LAYER[original_class(layer)].read(*arguments)))
-
-
-class FusedSequential(Mixin):
-    """Runs an `nn.Sequential` with conv, ReLU and pool, or linear and ReLU, as one op."""
-
-    def forward(self: Any, input: Any) -> Any:
-        layers = list(self)
-        while layers:
-            count, chain = fusible_run(layers) if isinstance(input, Tensor) else (1, None)
-            input = layers[0](input) if chain is None else _run(chain, layers[0], input)
-            layers = layers[count:]
-        return input
+_BY_CLASS: dict[type, type[Mixin]] = {
+    nn.ConvTranspose2d: FastTransposed,
+    nn.BatchNorm1d: FastNorm,
+    nn.BatchNorm2d: FastNorm,
+}
 
 
 def fast_mixin(module: nn.Module) -> type[Mixin] | None:
@@ -97,7 +74,9 @@ def fast_mixin(module: nn.Module) -> type[Mixin] | None:
         return None
     if has_stock_convolution(module):
         return FastConv
-    return FusedSequential if type(module).forward is nn.Sequential.forward else None
+    if type(module).forward is nn.Sequential.forward:
+        return FusedSequential
+    return _BY_CLASS.get(original_class(module))
 
 
 def fuse(model: Model) -> Model:

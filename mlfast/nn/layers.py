@@ -19,6 +19,19 @@ def conv_arguments(
     return input, weight, bias, conv.stride, padding, conv.dilation, conv.groups
 
 
+def norm_arguments(norm: Any) -> tuple[Any, ...]:
+    """What a stock BatchNorm would pass after its input. Like its call, this counts a batch."""
+    mean, variance, momentum = norm.running_mean, norm.running_var, norm.momentum
+    if norm.training and not norm.track_running_stats:
+        mean = variance = None
+    elif norm.training and norm.num_batches_tracked is not None:
+        norm.num_batches_tracked.add_(1)
+        momentum = 1 / float(norm.num_batches_tracked) if momentum is None else momentum
+    is_of_batch = norm.training or (mean is None and variance is None)
+    momentum = 0.0 if momentum is None else momentum
+    return mean, variance, norm.weight, norm.bias, is_of_batch, momentum, norm.eps
+
+
 class _ConvReLU(nn.Module):
     _op: Any
 

@@ -6,10 +6,12 @@ from torch import nn
 
 from mlfast.graph.chains import describe
 from mlfast.graph.notes import note_for
+from mlfast.graph.operations import View
 from mlfast.nn.cloning import CAPTURE
 from mlfast.nn.freeze import Frozen
-from mlfast.nn.fuse import FastConv, FusedSequential, fusible_run, is_watched
-from mlfast.ops.dispatch.internals import compiled_original, named_layers
+from mlfast.nn.fuse import FastConv, FastTransposed
+from mlfast.nn.sequential import FusedSequential, flat_layers, fusible_run, is_watched, usual_rank
+from mlfast.ops.dispatch.internals import compiled_original
 
 _CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
@@ -19,35 +21,35 @@ _THREE_AXES = "unchanged: there is no kernel for three axes"
 
 
 def _lone_note(conv: nn.Module) -> str:
-    if isinstance(conv, FastConv):
+    if isinstance(conv, (FastConv, FastTransposed)):
         return "conv alone: a custom forward calls it, which only freeze and torch.compile see into"
     if isinstance(conv, (nn.Conv3d, nn.ConvTranspose3d)):
         return _THREE_AXES
-    if isinstance(conv, (nn.Conv1d, nn.Conv2d)):
+    if isinstance(conv, (nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d)):
         return "unchanged: its class has a convolution of its own"
-    return "unchanged: only freeze and torch.compile speed up transposed layers"
+    return "unchanged: only freeze and torch.compile speed up transposed layers of one axis"
+
+
+def _why_alone(layer: nn.Module, following: list[nn.Module]) -> str:
+    if any(map(is_watched, [layer, *following])):
+        return "it or the next layer has hooks"
+    return f"{type(following[0]).__name__} follows it" if following else "it ends its Sequential"
 
 
 def _fused_notes(model: nn.Module) -> dict[str, str]:
-    notes = {}
-    for path, module in model.named_modules():
-        if isinstance(module, _CONVOLUTIONS) and path not in notes:
-            notes[path] = _lone_note(module)
-        if not isinstance(module, FusedSequential):
-            continue
-        layers = list(named_layers(module).values())
-        for index, (name, layer) in enumerate(named_layers(module).items()):
-            _, chain = fusible_run(layers[index:])
-            following, inner = layers[index + 1 : index + 2], f"{path}.{name}" if path else name
-            if chain is not None:
-                notes[inner] = describe(chain)
-            elif isinstance(layer, FastConv) and any(map(is_watched, [layer, *following])):
-                notes[inner] = "conv alone: it or the next layer has hooks"
-            elif isinstance(layer, FastConv) and following:
-                notes[inner] = f"conv alone: {type(following[0]).__name__} follows it"
-            elif isinstance(layer, FastConv):
-                notes[inner] = "conv alone: it ends its Sequential"
-    return notes
+    notes: dict[nn.Module, str] = {}
+    for module in model.modules():
+        if isinstance(module, _CONVOLUTIONS):
+            notes.setdefault(module, _lone_note(module))
+        layers = flat_layers(module) if isinstance(module, FusedSequential) else []
+        for index, layer in enumerate(layers):
+            chain = fusible_run(layers[index:], usual_rank(layer))[1]
+            if chain is not None and not isinstance(chain.start, View):
+                notes.setdefault(layer, describe(chain))
+            elif isinstance(layer, (FastConv, FastTransposed)):
+                reason = _why_alone(layer, layers[index + 1 : index + 2])
+                notes.setdefault(layer, f"conv alone: {reason}")
+    return {path: notes[module] for path, module in model.named_modules() if module in notes}
 
 
 def _captured_notes(model: nn.Module) -> dict[str, str]:

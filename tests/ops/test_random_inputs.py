@@ -75,6 +75,9 @@ STRATEGIES = {
     "conv_transpose2d": convolutions(2, is_transposed=True),
     "conv1d_relu": convolutions(1, is_fused=True),
     "linear_relu": st.builds(samples.dense, sizes(320), sizes(300), sizes(300)),
+    "batch_norm": st.builds(
+        samples.normalised, sizes(5, 3), sizes(70), sizes(9), sizes(20, 4), training=st.booleans()
+    ),
     "covariance": observations(has_components=False),
     "pca": observations(has_components=True),
     **dict.fromkeys(("eigh", "eigvalsh"), matrices(samples.matrices)),

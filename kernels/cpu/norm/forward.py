@@ -1,6 +1,6 @@
 """`activation((x - mean) / deviation * weight + bias + residual)`, in one pass.
 
-The mean is subtracted first, where folding it into the bias would lose the digits of data far from 0.
+The mean is subtracted first. Folding it into the bias would lose the digits of data far from 0.
 """
 
 import math

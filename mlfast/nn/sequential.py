@@ -1,0 +1,153 @@
+"""Runs an `nn.Sequential` as chains of its stock layers.
+
+It looks at its layers on every call, so hooks, edits and slices made later need no attention.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mlfast.graph import chains, eager
+from mlfast.graph import operations as op
+from mlfast.graph.operations import Chain, Operation
+from mlfast.graph.patterns import BY_LAYER
+from mlfast.nn.cloning import Mixin, original_class
+from mlfast.nn.layers import conv_arguments, norm_arguments
+from mlfast.ops.dispatch.internals import (
+    has_global_hooks,
+    has_hooks,
+    is_plain_cpu_call,
+    is_transformed,
+    suggest_memory_format,
+)
+
+_NORM_RANKS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,)}
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether skipping this module's call could be noticed: it has hooks, or a patched forward."""
+    return has_hooks(module) or "forward" in vars(module) or has_global_hooks()
+
+
+def takes_our_norm(norm: nn.Module, rank: int) -> bool:
+    """Not for a rank that it refuses, nor under the compiler, whose back end fuses torch's op."""
+    return rank in _NORM_RANKS[original_class(norm)] and not torch.compiler.is_compiling()
+
+
+def usual_rank(layer: Any) -> int:
+    """That of a batch for the layer that starts a chain."""
+    return 2 + len(layer.kernel_size) if isinstance(_read(layer), op.Convolve) else 2
+
+
+def flat_layers(sequential: Any) -> list[nn.Module]:
+    """Its layers, with those of the Sequentials among them that need not be called."""
+    layers = []
+    for layer in sequential:
+        is_plain = isinstance(layer, FusedSequential) and type(layer).__call__ is nn.Module.__call__
+        layers += flat_layers(layer) if is_plain and not is_watched(layer) else [layer]
+    return layers
+
+
+def _read(layer: nn.Module) -> Operation | None:
+    """With a stand-in for each weight, which a parametrization would work out anew when asked."""
+    pattern = BY_LAYER.get(original_class(layer))
+    if pattern is None or is_watched(layer):
+        return None
+    return pattern.read(None, *map(vars(layer).get, pattern.attributes))
+
+
+def _is_one_pass(chain: Chain) -> bool:
+    if torch.compiler.is_compiling():
+        return eager.is_one_op(chain)
+    return bool(chain.affines) or eager.is_one_op(chain) or eager.has_costly_curve(chain)
+
+
+def fusible_run(layers: Sequence[nn.Module], rank: int) -> tuple[int, Chain | None]:
+    """How many of the first `layers` are fused, and their chain without its tensors."""
+    found: tuple[int, Chain | None] = 1, None
+    chain: Chain | None = None
+    for count, layer in enumerate(layers, 1):
+        step = _read(layer)
+        if isinstance(step, op.BatchNorm):
+            if (chain and chain.affines) or not takes_our_norm(layer, rank):
+                break
+        elif chain is None and not isinstance(step, (op.Convolve, op.Dense)):
+            break  # an activation, which may have to change the caller's tensor in place
+        chain = chains.extend(chain, step, rank) if chain else chains.begin(step, rank)
+        if chain is None:
+            break
+        if _is_one_pass(chain):
+            found = count, chain
+    return found
+
+
+def _start(layer: Any, input: Tensor) -> Operation:
+    pattern = BY_LAYER[original_class(layer)]
+    if isinstance(layer, (nn.Conv1d, nn.Conv2d)):
+        return pattern.read(*conv_arguments(layer, input, layer.weight, layer.bias))
+    return pattern.read(input, *(getattr(layer, name) for name in pattern.attributes))
+
+
+def _run(chain: Chain, layers: Sequence[nn.Module], input: Tensor, is_layout_free: bool) -> Tensor:
+    if not isinstance(chain.start, op.View):
+        start = _start(layers[0], input)
+        if not chain.affines:
+            return eager.run_chain(chain._replace(start=start), is_layout_free)
+        input = eager.run_chain(Chain(start), is_layout_free)  # an error leaves no batch counted
+    (norm,) = (layer for layer in layers if original_class(layer) in _NORM_RANKS)
+    affine = op.BatchNorm(None, *norm_arguments(norm))
+    return eager.run_chain(chain._replace(start=op.View(input), affines=(affine,)))
+
+
+def _is_planar(tensor: Tensor | None) -> bool:
+    return tensor is not None and suggest_memory_format(tensor) == torch.contiguous_format
+
+
+def _unseen_run(layers: Sequence[Any], input: Tensor) -> int:
+    """How many of the first `layers` may run channels-last, where stock ones would not.
+
+    They start with a convolution, and so a contiguous result is what the caller expects. Nothing
+    can look at the tensors between them. 0 if the two changes of layout would not pay.
+    """
+    if torch.compiler.is_compiling() or not isinstance(_read(layers[0]), op.Convolve):
+        return 0
+    if is_transformed() or not is_plain_cpu_call([input]) or not _is_planar(input):
+        return 0
+    count = gains = 0
+    for layer in layers:
+        step = _read(layer)
+        if isinstance(step, op.Convolve):
+            weight = dict(layer.named_parameters(recurse=False)).get("weight")
+            if input.ndim != step.axes + 2 or not _is_planar(weight):
+                break
+        elif not isinstance(step, (op.BatchNorm, op.Activate, op.Pooling, op.Same)):
+            break
+        count, gains = count + 1, gains + isinstance(step, (op.Convolve, op.BatchNorm))
+    return count if gains > 1 else 0
+
+
+def _run_next(layers: list[nn.Module], input: Any, is_layout_free: bool) -> Any:
+    """Run the first chain or layer, and remove it from `layers`."""
+    count, chain = fusible_run(layers, input.ndim) if isinstance(input, Tensor) else (1, None)
+    if chain is None and is_layout_free and isinstance(step := _read(layers[0]), op.Convolve):
+        chain = Chain(step)
+    taken, layers[:count] = layers[:count], []
+    return taken[0](input) if chain is None else _run(chain, taken, input, is_layout_free)
+
+
+class FusedSequential(Mixin):
+    """Runs an `nn.Sequential` with each product, BatchNorm, activation and pool as one chain."""
+
+    def forward(self: Any, input: Any) -> Any:
+        layers = flat_layers(self)
+        while layers:
+            if isinstance(input, Tensor) and (count := _unseen_run(layers, input)):
+                unseen, layers = layers[:count], layers[count:]
+                while unseen:
+                    input = _run_next(unseen, input, is_layout_free=True)
+                input = input.clone(memory_format=torch.contiguous_format)
+            else:
+                input = _run_next(layers, input, is_layout_free=False)
+        return input
