@@ -23,6 +23,10 @@ class Curve(IntEnum):
     HARDSWISH = 7
 
 
+#: Those without an exponential.
+CHEAP_CURVES = Curve.CLAMP, Curve.LEAKY, Curve.HARDSIGMOID, Curve.HARDSWISH
+
+
 class Activation(NamedTuple):
     """A function of each value."""
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from mlfast.graph import derived, partition
+from mlfast.graph.checkpoints import restore_checkpoints
 from mlfast.graph.notes import notes_of, remember
 from mlfast.graph.segment import Segment
 from mlfast.graph.steps import Steps, steps_of
@@ -35,6 +36,7 @@ def compile_graph(
     module: fx.GraphModule, _: Sequence[Any], weights: Weights | None = None
 ) -> Callable[..., Any]:
     """With `weights`, the parameters and buffers are packed once, until they are written to."""
+    restore_checkpoints(module, lambda body: compile_graph(body, ()))
     graph = module.graph
     stretches = partition.stretches(graph)
     members = {node for stretch in stretches for node in stretch.operations}

@@ -82,6 +82,12 @@ def module_state(graph: Graph) -> set[Node]:
     return found
 
 
+def _is_count(node: Node) -> bool:
+    """Whether it adds a number to an input, as BatchNorm does to count batches."""
+    is_addition = node.op == "call_method" and node.target == "add_"
+    return is_addition and [x.op for x in node.all_input_nodes] == ["placeholder"]
+
+
 def stretches(graph: Graph) -> list[Stretch]:
     """Find the segments. Work on weights alone is moved out of their way, where that is safe."""
     operations, state, found = _simplify(graph), module_state(graph), [Stretch()]
@@ -89,7 +95,8 @@ def stretches(graph: Graph) -> list[Stretch]:
         operation, stretch = operations[node], found[-1]
         if node.op in ("placeholder", "get_attr") or node.target is log_api_usage:
             continue
-        if node in state and stretch.reads.isdisjoint(_storages(*node.all_input_nodes)):
+        is_aside = node in state or (_is_count(node) and operation is None)
+        if is_aside and stretch.reads.isdisjoint(_storages(*node.all_input_nodes)):
             if stretch.operations:
                 next(iter(stretch.operations)).prepend(node)
         elif is_size(node) or (

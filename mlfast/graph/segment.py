@@ -17,6 +17,7 @@ from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
 from mlfast.ops.dispatch.internals import is_plain_cpu_call
 from mlfast.ops.dispatch.plans import Plan, Plans
 from mlfast.ops.dispatch.registry import needs_gradient
+from mlfast.ops.norm.recipes import recomputing
 from mlfast.ops.precision import autocast_obstacle
 
 _MOST_PLANS = 64  # input sizes
@@ -59,7 +60,7 @@ class Segment:
         tensors = [value for value in (*varying, *fixed) if isinstance(value, Tensor)]
         is_cpu = not any(map(on_gpu, tensors))
         if not is_cpu or self._obstacle(tensors) or not choose_kernel("graph", *tensors):
-            return self._call_ops
+            return self._train if needs_gradient(*tensors) else self._call_ops
         from mlfast.graph.replay import Replay
 
         pins = [self._weights.pin(weight) if self._weights else None for weight in fixed]
@@ -70,6 +71,10 @@ class Segment:
             self.steps, nodes, [*varying, *(fixed[at] for at in loose)], pinned, tensors[0].dtype
         )
         return lambda varying, fixed: replay(*varying, *[fixed[at] for at in loose])
+
+    def _train(self, varying: Sequence[Any], fixed: Sequence[Tensor]) -> tuple[Any, ...]:
+        with recomputing([x for x in (*varying, *fixed) if isinstance(x, Tensor)]):
+            return self._call_ops(varying, fixed)
 
     def _call_ops(self, varying: Sequence[Any], fixed: Sequence[Tensor]) -> tuple[Any, ...]:
         values = dict(zip([*self.varying, *self.fixed], [*varying, *fixed], strict=True))

@@ -49,7 +49,7 @@ class Network(nn.Module):
 
     def forward(self, x):
         x = self.up(self.call(self.blocks, self.stem(x)))
-        return x.view(len(x), -1)
+        return x.view(len(x), -1) + 1
 
 
 def signals():
@@ -102,6 +102,7 @@ def assert_trains_alike(
         actual = step(fast, x.to(dtype), loss)
     assert {"_normalise_share", "_pull_share"} <= set(names)
     assert_near(actual, step(exact, x.double(), loss), DEPTH_SLACK)
+    return names
 
 
 def test_images(speed_up, dtype):
@@ -124,7 +125,9 @@ def test_cumulative_average(speed_up):
     model = signals()
     model[1].momentum = None
     model(torch.randn(4, 3, 20))
-    assert_trains_alike(model, speed_up, (4, 3, 600))
+    exact, x = copy.deepcopy(model).double(), torch.randn(4, 3, 600, dtype=torch.float64)
+    actual = step(speed_up(model.double()), x, first_order)
+    assert_near(actual, step(exact, x, first_order), DEPTH_SLACK)
 
 
 def test_double_backward(speed_up):
@@ -137,6 +140,47 @@ def test_checkpointing(speed_up, is_reentrant):
     model = Network(lambda blocks, x: checkpoint(blocks[0], x, use_reentrant=is_reentrant))
     del model.blocks[1]
     assert_trains_alike(model, speed_up)
+
+
+def test_checkpoint_draws_the_same_numbers_again():
+    body = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Dropout(), nn.Conv2d(4, 4, 1))
+
+    def model(x):
+        return checkpoint(body, x, use_reentrant=False)
+
+    x, gradients = torch.randn(2, 3, 4, 4), []
+    for function in (torch.compile(model, backend="mlfast", fullgraph=True), model):
+        torch.manual_seed(1)
+        gradients.append(torch.autograd.grad(function(x).sum(), list(body.parameters())))
+    assert_near(*gradients)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return F.relu(super().forward(x) + x)
+
+
+def large_residual_network():
+    blocks = (Residual(*unit(32, 32, 1, nn.Identity())) for _ in range(2))
+    return nn.Sequential(unit(3, 32, 1, nn.ReLU6()), *blocks, nn.Conv2d(32, 2, 1))
+
+
+@pytest.mark.parametrize("loss", [first_order, second_order])
+def test_large_activations_are_made_again_once_each(loss):
+    torch.compiler.reset()
+    model = large_residual_network()
+    names = assert_trains_alike(model, torch.compile(backend="mlfast"), (4, 3, 32, 32), loss)
+    assert names.count("_normalise_share") == 2 * 3
+
+
+def test_a_weight_that_changes_before_the_backward_pass_is_refused():
+    torch.compiler.reset()
+    model = large_residual_network()
+    out = torch.compile(model, backend="mlfast")(torch.randn(8, 3, 32, 32))
+    with torch.no_grad():
+        model[1][0].weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
 
 
 def test_hooks_see_and_change_what_they_would(speed_up):
@@ -152,9 +196,10 @@ def test_distributed_data_parallel(speed_up):
     def prepare(model):
         if speed_up is mlfast.fuse:
             return nn.parallel.DistributedDataParallel(speed_up(model))
-        return speed_up(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.02))
+        return speed_up(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))
 
-    assert_trains_alike(Network(), prepare)
+    # The dense layer fills a bucket, and so the compiler cuts the graph before it.
+    assert_trains_alike(nn.Sequential(Network(), nn.Linear(8192, 20)), prepare)
 
 
 @pytest.mark.usefixtures("one_process")

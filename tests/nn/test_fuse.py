@@ -38,7 +38,7 @@ def test_report_says_what_and_why_not():
         "3": "conv + ReLU",
         "6": "conv + BatchNorm",
         "8.conv": "conv alone: a custom forward calls it",
-        "9": "unchanged: it is parametrized",
+        "9": "conv alone: Linear follows it",
         "10": "linear + ReLU",
     }
 

@@ -26,9 +26,8 @@ from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import broadcast, lanes
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, load_part, store_part
-from mlfast.kernels.epilogue import IDENTITY, Activation, Curve
+from mlfast.kernels.epilogue import CHEAP_CURVES, IDENTITY, Activation
 
-_CHEAP_CURVES = Curve.CLAMP, Curve.LEAKY, Curve.HARDSIGMOID, Curve.HARDSWISH
 _LEVEL, _TILT = range(2)
 
 
@@ -129,7 +128,7 @@ def gradients(
         launch(_pull_share, *arguments, tasks=tasks, cost=16 * images.numel() // tasks)
 
     has_second_pass = is_of_batch and out.input is not None
-    if has_second_pass and d_sums is none and activation.curve not in _CHEAP_CURVES:
+    if has_second_pass and d_sums is none and activation.curve not in CHEAP_CURVES:
         d_sums = d_input  # storing `d` there costs less than a second exponential
     totals = temporary(images, tasks, 2, channels, dtype=torch.float64)
     first_pass = gradient, inputs, residual, d_sums, none if has_second_pass else d_input

@@ -95,6 +95,19 @@ def is_plain_cpu_call(tensors: list[Tensor]) -> bool:
     )
 
 
+def may_hook_saved_tensors(tensors: list[Tensor]) -> bool:
+    """Whether autograd records plain ops on these tensors, and has no hooks on what it saves."""
+    if not torch.is_grad_enabled() or is_transformed() or not is_plain_cpu_call(tensors):
+        return False
+    is_free = torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    return is_free and torch._C._autograd._saved_tensors_hooks_is_enabled()
+
+
+def version(tensor: Tensor) -> int:
+    """How often autograd has seen it change in place."""
+    return tensor._version
+
+
 def is_profiling() -> bool:
     """Whether torch's profiler is recording this thread."""
     return torch.autograd._profiler_enabled()
@@ -189,6 +202,16 @@ pad = torch._C._nn.pad  # what `F.pad` is in a captured graph
 
 #: A number that changes with every change to a dict.
 dict_version = torch._C._dynamo.guards.dict_version
+
+
+def is_captured_checkpoint(node: torch.fx.Node) -> bool:
+    """Whether it stands for a call of `torch.utils.checkpoint`."""
+    return node.target is torch.ops.higher_order.tag_activation_checkpoint
+
+
+def checkpoint_context(body: torch.fx.GraphModule) -> Any:
+    """The `context_fn` of a captured checkpoint, if it has one."""
+    return body.meta.get("_checkpoint_context_fn")
 
 
 def size_hint(size: Any) -> int:
