@@ -1,3 +1,4 @@
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -10,7 +11,7 @@ from mlfast import ops
 from mlfast.ops.dispatch.backends import choose_kernel, log
 from mlfast.ops.dispatch.internals import compiler_settings
 from mlfast.ops.dispatch.plans import planned
-from tests.backends import launches, run_python, thread_count
+from tests.backends import ROOT, launches, run_python, thread_count
 from tests.ops.calls import each, make
 from tests.ops.samples import OPS
 
@@ -134,6 +135,13 @@ def test_a_repeated_call_chooses_nothing(op):
     with mock.patch.object(log, "debug") as choices:
         op(tensors, options)
     choices.assert_not_called()
+
+
+def test_private_names_of_torch_that_lint_misses_are_in_their_module_too():
+    """ruff passes `import torch._x`, and takes `torch._x_` for a public name."""
+    private = re.compile(r"\btorch(?!\.ops\.mlfast)(\.\w+)*\._[a-zA-Z]")
+    files = [*(ROOT / "mlfast").rglob("*.py"), *(ROOT / "kernels").rglob("*.py")]
+    assert [file.name for file in files if private.search(file.read_text())] == ["internals.py"]
 
 
 def test_compiler_settings_hold_in_overlapping_calls_and_are_restored():
