@@ -72,7 +72,7 @@ class PlainStepper:
         for rows, row in zip(batches.rows.split(batches.sizes.tolist()), rules, strict=True):
             rule = Rule(*row.tolist())
             x, y, weights = (column.index_select(0, rows) for column in batches[:3])
-            with torch.inference_mode(False), torch.enable_grad():
+            with torch.enable_grad():
                 leaves = [parameter.detach().requires_grad_() for parameter in self.state[0]]
                 fields = forward(x, leaves, self.recipe.activation)
                 losses.append(weights * _LOSSES[self.recipe.loss](fields, y))

@@ -21,12 +21,16 @@ def _categories(y: Any) -> list[Any] | None:
     return dtype.categories.tolist() if hasattr(dtype, "categories") else None
 
 
-def are_names(y: Any) -> bool:
-    """Whether `y` is text or categories. Categories 0, 1, 2 and so on are plain numbers."""
+def are_names(y: Any, classifies: bool = True) -> bool:
+    """Whether `y` is text or categories.
+
+    Categories that are numbers stay numbers, unless a classifier has others than 0, 1, 2 and so on.
+    """
     if isinstance(y, Tensor):
         return False
     if (categories := _categories(y)) is not None:
-        return set(categories) != set(range(len(categories)))
+        are_numbers = all(isinstance(category, (int, float)) for category in categories)
+        return not are_numbers or (classifies and set(categories) != set(range(len(categories))))
     values = np.asarray(y)
     if values.dtype.hasobject:
         return any(isinstance(value, (str, bytes)) for value in values.flat)

@@ -140,7 +140,7 @@ class Objective:
 
     def _encode(self, y: Any) -> Any:
         train, self._train = self._train, None
-        are_names = labels.are_names(y)
+        are_names = labels.are_names(y, self.criterion.classifies)
         classes = notes.read(self.model, notes.CLASSES)
         if are_names and self.criterion.regresses:
             raise ValueError("y must be numbers for a regression, got text or categories")

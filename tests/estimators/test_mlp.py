@@ -4,6 +4,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import sparse
 from sklearn import neural_network
 from sklearn.exceptions import ConvergenceWarning
@@ -126,6 +127,16 @@ def test_float32_stays_so_at_any_thread_count():
         assert ours.fit(x, x[:, 0]).loss_curve_ == alone.loss_curve_
     assert ours.predict(x).dtype == ours.coefs_[0].dtype == np.float32
     assert ours.loss_curve_ == pytest.approx(theirs.fit(x, x[:, 0]).loss_curve_, rel=1e-3)
+
+
+@pytest.mark.parametrize("backend", ["numba", "reference"])
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_torchs_modes_make_no_difference(mode, backend):
+    ours, theirs = pair(MLPRegressor, max_iter=2, batch_size=np.int64(50))
+    with mode(), on_backend(backend):
+        assert_same(ours.fit(X, X[:, 0]), theirs.fit(X, X[:, 0]))
 
 
 def test_a_batch_without_weight_is_harmless():

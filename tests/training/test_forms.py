@@ -193,6 +193,13 @@ def test_classes_stand_until_the_labels_are_others():
     assert trainer.predict(x).dtype == torch.int64
 
 
+def test_categories_that_are_numbers_stay_so_in_a_regression():
+    (x, y), trainer = blobs(), quiet(nn.Linear(4, 1), loss="mse")
+    assert trainer.evaluate((x, pd.Categorical(10 * y.numpy()))) == trainer.evaluate((x, 10 * y))
+    with pytest.raises(ValueError, match="must be numbers for a regression"):
+        trainer.fit((x, NAMES[y]))
+
+
 def test_an_rbm_matches_columns_by_name_and_compares_whole_schedules(tmp_path):
     frame, rbm = (
         pd.DataFrame(np.random.default_rng(0).random((20, 3)), columns=list("abc")),

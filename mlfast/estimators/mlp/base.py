@@ -111,7 +111,7 @@ class Perceptron(Estimator):
         if self.early_stopping and is_partial:
             raise ValueError("partial_fit does not support early_stopping=True")
         draft = copy.copy(self)
-        with torch.autocast("cpu", enabled=False):
+        with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
             draft._train(X, y, sample_weight, is_partial, classes)
         self.__dict__ = draft.__dict__
         return self

@@ -38,7 +38,7 @@ class Run:
         self.rows, self.held_out = self._split()
         if model.batch_size != "auto" and model.batch_size > len(self.rows):
             warnings.warn("`batch_size` is larger than sample size, and is clipped", stacklevel=2)
-        wanted = _AUTOMATIC_BATCH if model.batch_size == "auto" else model.batch_size
+        wanted = _AUTOMATIC_BATCH if model.batch_size == "auto" else int(model.batch_size)
         self.sizes = np.array(even_sizes(len(self.rows), min(wanted, len(self.rows))))
 
         old = getattr(model, "_optimizer", None)
