@@ -30,7 +30,9 @@ def _choose_backend(
 ) -> str | None:
     before, activation, after = ending
     tensors = input, *others, before, after
-    if is_transformed() or on_gpu(input):  # nor may an export's sizes be looked at
+    if on_gpu(input):  # a graph's norms run in torch beside the convolutions that were asked for
+        return None
+    if is_transformed():  # nor may an export's sizes be looked at
         return choose_kernel(op, *tensors)
     if input.ndim > _MOST_AXES:
         obstacle = "there is no kernel for three axes"
@@ -164,5 +166,7 @@ def batch_norm(
     >>> round(mean[0].item(), 1)
     0.5
     """
+    if isinstance(input, Tensor) and on_gpu(input):  # to log that, or to refuse `use_backend`
+        choose_kernel("batch_norm", input, obstacle="it has no GPU kernel")
     statistics = running_mean, running_var
     return normalise(input, *statistics, weight, bias, training, momentum, eps, Ending())
