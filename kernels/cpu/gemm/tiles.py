@@ -10,17 +10,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from numba.core import types
+from llvmlite import ir
+from numba.core import cgutils, types
 
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.compiler.primitive import Lowering, primitive
 from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.memory import round_up
 from mlfast.kernels.cpu.simd import VectorType, broadcast, coerce, lanes, shuffle, sum_each
-from mlfast.kernels.cpu.target import CACHE_LINE, lane_count
+from mlfast.kernels.cpu.target import CACHE_LINE, CPU_FEATURES, VECTOR_BITS, lane_count
 from mlfast.kernels.cpu.view import View, item_bytes, moved, prefetch, strided, vectors
 
 PANEL_REGISTERS = 2
+MULTIPLIES_BYTES = VECTOR_BITS == 512 and bool(CPU_FEATURES.get("avx512vnni"))
 TALL_TILE = 6
 SHORT_TILE = 4  # with tall tiles, covers every even number of rows from 4 up
 DOT_ROWS = 4  # by 3 columns, these too are 12 accumulators
@@ -49,9 +51,25 @@ def panels(matrix: View) -> View:
     return vectors(matrix, lanes(matrix, PANEL_REGISTERS))
 
 
+def _emit_byte_dots(builder: Any, signed: Any, shifted: Any, total: Any) -> Any:
+    """The instruction takes one register, and one of its factors without a sign."""
+    unsigned = builder.xor(shifted, shifted.type([0x80808080] * shifted.type.count))
+    register, halves = ir.VectorType(cgutils.int32_t, 16), []
+    kind = ir.FunctionType(register, [register] * 3)
+    dots = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512.vpdpbusd.512")
+    for start in (0, 16):
+        order = [*range(start, start + 16)]
+        parts = [shuffle(builder, value, value, order) for value in (total, unsigned, signed)]
+        halves.append(builder.call(dots, parts))
+    return shuffle(builder, halves[0], halves[1], [*range(32)])
+
+
 @primitive
 def _multiply_add(scalar: types.Number, vector: VectorType, _: VectorType) -> Lowering:
-    """total + scalar * vector. An int32 stands for two int16, and the product is their dot."""
+    """total + scalar * vector. An int32 stands for two int16, and the product is their dot.
+
+    Where `MULTIPLIES_BYTES`, a uint32 stands for four int8, and those of `vector` have 128 added.
+    """
 
     def emit(context: Any, builder: Any, left: Any, right: Any, total: Any) -> Any:
         left = coerce(context, builder, left, scalar, vector)
@@ -59,6 +77,8 @@ def _multiply_add(scalar: types.Number, vector: VectorType, _: VectorType) -> Lo
             return builder.fadd(
                 total, builder.fmul(left, right, flags=["contract"]), flags=["contract"]
             )
+        if not vector.is_signed:
+            return _emit_byte_dots(builder, left, right, total)
         halves, wide = (
             context.get_value_type(VectorType(kind, 2 * vector.lanes))
             for kind in (types.int16, types.int32)
