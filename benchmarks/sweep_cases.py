@@ -148,6 +148,20 @@ def _symmetric(ours, theirs, rng, scale, **comparison):
     return _passes(rng, f"{len(a)} of {n}×{n}", (a @ a.mT / n,), ours, theirs, **comparison)
 
 
+def _rectangles(ours, theirs, rng, scale):
+    work = _budget(scale, 5e7)
+    m, n = (_size(rng, 2, work**0.3) for _ in range(2))
+    a = torch.randn(
+        max(1, int(work / ((m + 8) * (n + 8) * (min(m, n) + 8)))), m, n, dtype=_dtype(rng)
+    )
+    return _passes(rng, f"{len(a)} of {m}×{n}", (a,), ours, theirs, tolerance=_NEAR)
+
+
+def _orthogonal_factor(svd, matrices):
+    u, _, vh = svd(matrices, full_matrices=False)
+    return u @ vh
+
+
 def _stock_function(function, matrix):
     values, vectors = torch.linalg.eigh(matrix)
     return vectors * function(values)[..., None, :] @ vectors.mT
@@ -354,6 +368,16 @@ _ON_TORCH = {
         )
     },
     "pca": _pca,
+    "svd": functools.partial(
+        _rectangles,
+        *(functools.partial(_orthogonal_factor, f) for f in (ops.svd, torch.linalg.svd)),
+    ),
+    "svdvals": functools.partial(_rectangles, ops.svdvals, torch.linalg.svdvals),
+    "polar": functools.partial(
+        _rectangles,
+        lambda a: ops.polar(a)[0],
+        functools.partial(_orthogonal_factor, torch.linalg.svd),
+    ),
     "gibbs": _gibbs,
     "free_energy": _free_energy,
     "fuse": _fuse,

@@ -20,6 +20,19 @@ def test_point_cloud_normals():
     assert figures("point_cloud_normals") == pytest.approx([0], abs=3)
 
 
+def test_rigid_alignment():
+    error, before, after = figures("rigid_alignment")
+    assert error < 1e-5
+    assert after < before / 20
+
+
+def test_riemannian_mean():
+    rank, length, accuracy = figures("riemannian_mean")
+    assert rank == 15
+    assert length < 1e-3
+    assert accuracy > 0.95
+
+
 def test_pca_before_an_mlp():
     assert figures("pca_before_an_mlp")[0] > 0.95
 

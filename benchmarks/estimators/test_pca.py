@@ -7,7 +7,7 @@ from sklearn import decomposition
 import mlfast
 from benchmarks.checks import same_components
 from benchmarks.ops.test_covariance import centre_and_multiply
-from benchmarks.race import OURS, race
+from benchmarks.race import OURS, race, same_values
 from mlfast import ops
 
 
@@ -50,6 +50,41 @@ def test_pca_mnist(benchmark, mnist, kind, target):
     }
     work = f"PCA(50).fit, MNIST as {kind}"
     race(benchmark, "pca", work, contenders, same_components(X, 1e-4), target=target)
+
+
+@pytest.mark.parametrize("shape", [(60_000, 784), (20_000, 3_072)], ids=str)
+def test_pca_dense_images(benchmark, shape):
+    """The peer is given them as float32 beforehand."""
+    signal = torch.randn(shape[0], 200) / torch.arange(1, 201).sqrt() @ torch.randn(200, shape[1])
+    X = (128 + 20 * signal + 5 * torch.randn(shape)).clamp(0, 255).byte().numpy()
+    contenders = {
+        OURS: fitted(mlfast.PCA(50), X),
+        "scikit-learn": fitted(decomposition.PCA(50), X.astype(np.float32)),
+    }
+    work = "PCA(50).fit, {:,} × {:,} dense uint8".format(*shape)
+    race(benchmark, "pca", work, contenders, same_components(X, 1e-2), target=3, rounds=3)
+
+
+def test_pca_few_of_many(benchmark):
+    signal = torch.randn(5000, 300) / torch.arange(1, 301) @ torch.randn(300, 3000)
+    X = (signal + 0.1 * torch.randn(5000, 3000)).numpy()
+    contenders = {
+        OURS: fitted(mlfast.PCA(10), X),
+        "scikit-learn": fitted(decomposition.PCA(10), X),
+    }
+    work = "PCA(10).fit, 5,000 × 3,000"
+    race(benchmark, "pca", work, contenders, same_components(X, 1e-4), target=2, rounds=3)
+
+
+def test_pca_kernel(benchmark):
+    X = torch.randn(3000, 384).numpy()  # a flat spectrum, on which iteration is slowest
+
+    def scores(kind):
+        return lambda: kind(5, kernel="rbf").fit_transform(X)
+
+    contenders = {OURS: scores(mlfast.KernelPCA), "scikit-learn": scores(decomposition.KernelPCA)}
+    work = "KernelPCA(5), rbf, 3,000 × 384"
+    race(benchmark, "pca", work, contenders, same_values(1e-3), target=2)
 
 
 def test_pca_wide(benchmark):

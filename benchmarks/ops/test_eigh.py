@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.race import OURS, race, same_values
 from mlfast import ops
+from tests.ops.samples import with_spectrum
 
 TARGETS = {
     (200_000, 3): 50,
@@ -59,3 +61,26 @@ def test_eigh_logm(benchmark):
 
     contenders = {OURS: both_passes(ops.logm), "torch": both_passes(stock_logm)}
     race(benchmark, "eigh", "logm training, 2,000 × 22²", contenders, target=4)
+
+
+@pytest.mark.parametrize(("batch", "n"), [(200_000, 3), (10_000, 16), (2_000, 32)])
+@pytest.mark.parametrize(("op", "stock"), [(ops.eigh, torch.linalg.eigh), (ops.logm, stock_logm)])
+def test_eigh_backward(benchmark, op, stock, batch, n):
+    """Against our own forward pass, so the result is checked against torch's float64 apart."""
+    matrices = with_spectrum(1 + torch.arange(n) + 0.3 * torch.rand(batch, n).double()).float()
+    leaf, exact = matrices.clone().requires_grad_(), matrices[:100].double().requires_grad_()
+    weights = [torch.randn_like(out) for out in tree_leaves(op(matrices))]
+
+    def agree(ours, _):
+        outputs, sample = tree_leaves(stock(exact)), [part[:100].double() for part in weights]
+        if op is ops.eigh:
+            sample[1] *= (outputs[1].detach() * op(exact.detach())[1]).sum(-2, keepdim=True).sign()
+        (expected,) = torch.autograd.grad(outputs, exact, sample)
+        same_values()(ours[0][:100], (expected + expected.mT) / 2)
+
+    contenders = {
+        OURS: lambda: torch.autograd.grad(tree_leaves(op(leaf)), leaf, weights),
+        "our `eigh` alone": lambda: ops.eigh(matrices),
+    }
+    work = f"{op.__name__} with backward, {batch:,} × {n}²"
+    race(benchmark, "eigh backward", work, contenders, agree, rounds=3)

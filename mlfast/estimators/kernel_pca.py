@@ -1,52 +1,44 @@
 """`KernelPCA`, with scikit-learn's interface."""
 
-import contextlib
 import math
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from sklearn import decomposition
+from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from mlfast.arrays import as_tensor
-from mlfast.estimators import krylov
 from mlfast.estimators.base import Transformer
-from mlfast.estimators.moments import EPS64
+from mlfast.estimators.few_pairs import few_pairs
+from mlfast.estimators.kernel_functions import Kernel
 from mlfast.estimators.solution import Columns, Solution
 from mlfast.ops.checks import check_fits
 from mlfast.ops.covariance import Observations
 from mlfast.ops.dispatch.registry import needs_gradient
 from mlfast.ops.eigh import leading_signs
-from mlfast.ops.pca import leading_pairs
 from mlfast.ops.product import product
-from mlfast.ops.resolution import graded_svd, is_resolved
+from mlfast.ops.resolution import ACCURACY, graded_svd, is_resolved, squares_error
 from mlfast.sklearn_internals import constraints_of
 from mlfast.tables import Table
 
-_KERNELS = ("linear", "rbf", "poly")
 _BLOCK_ROWS = 2048  # transformed at a time
-_LARGEST_DIRECT = 2048  # with more rows, a direct solution is the last resort
-_OVERSAMPLES, _TOLERANCE = 2, 1e-12
-_LARGEST_EXPONENT = 1e6  # from which a small one can be left by subtraction, with ten digits
+_TOLERANCE = 1e-12
+_SMALL_MATRIX = 256  # up to this side, float64 takes hardly longer than float32
+_ASYMMETRY = 1e-4  # of a precomputed matrix, beside its largest entry
+# What format 1 lacks.
+_LATER_PARAMETERS = {"kernel_params": None, "alpha": 1.0, "fit_inverse_transform": False}
 
 
-def _affordable_products(n: int, width: int) -> int:
-    """How many products with `width` vectors to try before solving directly."""
-    if n > _LARGEST_DIRECT:
-        return krylov.MOST_PRODUCTS if n > 4 * krylov.MOST_BLOCKS * width else 0
-    return n // (2 * width) if n >= 80 * max(width, 5) else 0  # as long as solving directly takes
+class _Fit(NamedTuple):
+    """All in the dtype that was found to be enough."""
 
-
-def _leading_pairs(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    n, width = len(matrix), k + _OVERSAMPLES
-    if products := _affordable_products(n, width):
-        start = torch.randn(width, n, generator=torch.Generator()).to(matrix)
-        with contextlib.suppress(krylov.StalledError):
-            return krylov.leading_pairs(
-                lambda rows: product(rows, matrix), start, k, _TOLERANCE, products
-            )
-    return leading_pairs(matrix, k)
+    x: Tensor
+    matrix: Tensor  # centred
+    means: Tensor  # of its columns, before that
+    values: Tensor
+    rows: Tensor
 
 
 def _centre(matrix: Tensor, column_means: Tensor) -> Tensor:
@@ -85,17 +77,25 @@ def _linear_scores(x: Tensor, fitted: Tensor, values: Tensor, vectors: Tensor) -
 class KernelPCA(Transformer):
     """PCA in a kernel's feature space, with scikit-learn's attributes and signs.
 
-    It is computed in float64, in memory for two n x n matrices.
+    A few components of float32 data are computed in float32, and again in float64 if that leaves
+    an eigenvalue under three digits. It takes memory for two n x n matrices.
 
     Parameters
     ----------
     n_components : int, optional
         By default, all whose eigenvalue is not 0.
-    kernel : {"linear", "rbf", "poly"}
-        `x·y`, `exp(-gamma ‖x - y‖²)` or `(gamma x·y + coef0) ** degree`.
+    kernel : {"linear", "rbf", "poly", "sigmoid", "cosine", "precomputed"} or callable
+        `x·y`, `exp(-gamma ‖x - y‖²)`, `(gamma x·y + coef0) ** degree`, `tanh(gamma x·y + coef0)`,
+        `x·y / (‖x‖ ‖y‖)`, the entries of `X` itself, or a function of two rows.
     gamma : float, optional
         By default 1 / n_features.
     degree, coef0 : float
+    kernel_params : dict, optional
+        Further arguments for a function.
+    alpha : float
+        The ridge of the regression that `inverse_transform` uses.
+    fit_inverse_transform : bool
+        Also fit that regression, from the scores back to the rows.
 
     Examples
     --------
@@ -106,40 +106,41 @@ class KernelPCA(Transformer):
     _accepts_sparse = False
     _constraints: ClassVar = {
         name: constraints_of(decomposition.KernelPCA)[name]
-        for name in ("n_components", "gamma", "degree", "coef0")
+        for name in ("n_components", "kernel", "gamma", "degree", "coef0", *_LATER_PARAMETERS)
     }
 
     def __init__(
         self,
         n_components: int | None = None,
         *,
-        kernel: str = "linear",
+        kernel: Any = "linear",
         gamma: float | None = None,
         degree: float = 3,
         coef0: float = 1,
+        kernel_params: dict[str, Any] | None = None,
+        alpha: float = 1.0,
+        fit_inverse_transform: bool = False,
     ) -> None:
         self.n_components = n_components
         self.kernel = kernel
         self.gamma = gamma
         self.degree = degree
         self.coef0 = coef0
+        self.kernel_params = kernel_params
+        self.alpha = alpha
+        self.fit_inverse_transform = fit_inverse_transform
 
-    def _kernel_matrix(self, x: Tensor, fitted: Tensor) -> Tensor:
-        gamma = 1 / x.shape[1] if self.gamma is None else self.gamma
-        if self.kernel == "poly":
-            return product(x, fitted.T).mul_(gamma).add_(self.coef0).pow_(self.degree)
-        centre = fitted.mean(0)  # the other two ignore the origin, and lose digits far from it
-        x, fitted = x - centre, fitted - centre
-        if self.kernel == "linear":
-            return product(x, fitted.T)
-        squares = fitted.square().sum(1)
-        if gamma * squares.max() > _LARGEST_EXPONENT:
-            distances = torch.cdist(x, fitted, compute_mode="donot_use_mm_for_euclid_dist")
-            return distances.square().mul_(-gamma).exp_()
-        # Two more columns add the squared norms within the product.
-        left = torch.column_stack((-2 * x, x.square().sum(1), x.new_ones(len(x))))
-        right = torch.column_stack((fitted, x.new_ones(len(fitted)), squares))
-        return product(-gamma * left, right.T).clamp_(max=0).exp_()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_LATER_PARAMETERS | state)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self.kernel == "precomputed"
+        return tags
+
+    def _kernel(self, features: int) -> Kernel:
+        gamma = 1 / features if self.gamma is None else self.gamma
+        return Kernel(self.kernel, gamma, self.degree, self.coef0, self.kernel_params)
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the components of `X`, (samples, features). An error changes nothing."""
@@ -152,36 +153,77 @@ class KernelPCA(Transformer):
             return self.transform(X)
         return table.like(self._project(matrix).to(table.dtype))
 
-    def _fit(self, X: Any) -> tuple[Table, Tensor]:
-        """Returns the checked `X`, and its centred kernel matrix."""
-        self._check_parameters()
-        if self.kernel not in _KERNELS:
+    def _check_precomputed(self, table: Table) -> None:
+        if self.fit_inverse_transform:
             raise ValueError(
-                f"kernel must be one of {', '.join(map(repr, _KERNELS))}, got {self.kernel!r}"
+                "fit_inverse_transform needs the rows, which a precomputed kernel lacks"
             )
-        table = Table(X, accept_sparse=False)
-        x = table.dense().to(torch.float64, copy=True)
+        if table.n != table.d:
+            raise ValueError(f"a precomputed kernel must be square, got {table.n} x {table.d}")
+        matrix = table.dense()
+        if (matrix - matrix.T).abs().max() > _ASYMMETRY * matrix.abs().max():
+            raise ValueError("a precomputed kernel must be symmetric")
+
+    def _solve(self, table: Table, dtype: torch.dtype) -> _Fit | None:
+        """None if float32 is not enough."""
+        x, kernel = table.dense().to(dtype, copy=True), self._kernel(table.d)
+        is_single = dtype == torch.float32
         check_fits(f"the kernel matrix of {table.n:,} rows", table.n**2, x)
-        matrix = self._kernel_matrix(x, x)
+        if is_single and kernel.loses_digits(x):
+            return None
+        matrix = kernel.centred(x, x)
         means, size = matrix.mean(0), matrix.diagonal().abs().max()
-        table.require_finite(means)
+        if is_single and not means.isfinite().all():
+            return None
+        table.require_finite(means + x.sum())
 
         k = min(self.n_components or table.n, table.n)
-        values, rows = _leading_pairs(_centre(matrix, means), k)
-        noise = math.sqrt(table.n) * EPS64 * 4 * size.maximum(values[0])
+        # A precomputed kernel has been rounded to its own dtype, whatever ours is.
+        eps = torch.finfo(table.dtype if self.kernel == "precomputed" else dtype).eps
+        rounding = math.sqrt(table.n) * eps * float(size)  # the norm of the entries' errors
+        values, rows = few_pairs(_centre(matrix, means), k, _TOLERANCE, rounding)
+        if is_single:
+            error = 4 * rounding + squares_error(values)
+            return _Fit(x, matrix, means, values, rows) if error < ACCURACY * values[-1] else None
+        noise = 4 * (math.sqrt(table.n) * torch.finfo(dtype).eps * values[0]).clamp(min=rounding)
         if self.kernel == "linear":
             values, rows = _linear_pairs(x, values, rows, noise)
         else:
             values = values.where(values > noise, 0)
         k = k if self.n_components else int((values > 0).sum())
+        return _Fit(x, matrix, means, values[:k], rows[:k])
+
+    def _inverse(self, fit: _Fit) -> dict[str, Tensor]:
+        """Kernel ridge regression from the scores to the rows."""
+        scores, kernel = (fit.rows.T * fit.values.sqrt()).double(), self._kernel(fit.x.shape[1])
+        matrix = kernel(scores, scores)
+        matrix.diagonal().add_(self.alpha)
+        weights, status = torch.linalg.solve_ex(matrix, fit.x.double())
+        if status or not (matrix @ weights - fit.x).norm() <= ACCURACY * fit.x.norm():
+            raise ValueError(f"the inverse transform is singular with alpha={self.alpha}: raise it")
+        return {"X_transformed_fit_": scores, "dual_coef_": weights}
+
+    def _fit(self, X: Any) -> tuple[Table, Tensor]:
+        """Returns the checked `X`, and its centred kernel matrix."""
+        self._check_parameters()
+        table, fit = Table(X, accept_sparse=False), None
+        if self.kernel == "precomputed":
+            self._check_precomputed(table)
+        # The rank is told from rounding in float64.
+        is_few = self.n_components and 8 * self.n_components <= table.n and table.n > _SMALL_MATRIX
+        if table.dtype == torch.float32 and is_few and not callable(self.kernel):
+            fit = self._solve(table, torch.float32)
+        fit = fit or self._solve(table, torch.float64)
+        assert fit is not None
+        learnt = self._inverse(fit) if self.fit_inverse_transform else {}
+        learnt |= {"X_fit_": fit.x, "_column_means": fit.means, "eigenvalues_": fit.values}
 
         validate_data(self, X, skip_check_array=True)
-        self.X_fit_, self._column_means = table.like(x), table.like(means)
-        self.eigenvalues_, self.eigenvectors_ = (
-            table.like(values[:k]),
-            table.like(rows[:k].T.clone()),
-        )
-        return table, matrix
+        for name in ("X_transformed_fit_", "dual_coef_"):
+            self.__dict__.pop(name, None)
+        for name, value in (learnt | {"eigenvectors_": fit.rows.T.clone()}).items():
+            setattr(self, name, table.like(value))
+        return table, fit.matrix
 
     def _tensor(self, name: str, device: torch.device) -> Tensor:
         return as_tensor(name, getattr(self, name)).to(device)
@@ -199,18 +241,35 @@ class KernelPCA(Transformer):
         table = Table(X, accept_sparse=False)
         validate_data(self, X, reset=False, skip_check_array=True)
         fitted, means = (self._tensor(name, table.device) for name in ("X_fit_", "_column_means"))
+        x, kernel = X if table.is_tensor else table.dense(), self._kernel(table.d)
+        table.require_finite(x.detach())
         if self.kernel == "linear":
-            x = (X if table.is_tensor else table.dense()).double()
-            table.require_finite(x.detach())
             pairs = (self._tensor(name, table.device) for name in ("eigenvalues_", "eigenvectors_"))
-            return table.like(_linear_scores(x, fitted, *pairs).to(table.dtype))
-        scores = []
-        for rows in (X if table.is_tensor else table.dense()).split(_BLOCK_ROWS):
-            matrix = self._kernel_matrix(rows.double(), fitted)
+            scores = _linear_scores(*(part.double() for part in (x, fitted, *pairs)))
+            return table.like(scores.to(table.dtype))
+        parts = []
+        for rows in x.split(_BLOCK_ROWS):
+            matrix = kernel.centred(rows.to(fitted.dtype), fitted)
             matrix = _centre(matrix.clone() if matrix.requires_grad else matrix, means)
-            table.require_finite(matrix[:, 0] + rows.sum())  # centring spreads NaN along a row
-            scores.append(self._project(matrix))
-        return table.like(torch.cat(scores).to(table.dtype))
+            table.require_finite(matrix[:, 0].detach())  # centring spreads NaN along a row
+            parts.append(self._project(matrix))
+        return table.like(torch.cat(parts).to(table.dtype))
+
+    def inverse_transform(self, X: Any) -> Any:
+        """Estimate the rows that have the scores `X`. This needs `fit_inverse_transform`."""
+        check_is_fitted(self)
+        table, kernel = Table(X, accept_sparse=False), self._kernel(self.n_features_in_)
+        if not hasattr(self, "dual_coef_"):
+            raise NotFittedError("inverse_transform needs a fit with fit_inverse_transform=True")
+        if table.d != self._n_features_out:
+            raise ValueError(f"X must have {self._n_features_out} columns, got {table.d}")
+        scores, weights = (
+            self._tensor(name, table.device) for name in ("X_transformed_fit_", "dual_coef_")
+        )
+        x = (X if table.is_tensor else table.dense()).double()
+        table.require_finite(x.detach())
+        parts = [product(kernel(rows, scores), weights) for rows in x.split(_BLOCK_ROWS)]
+        return table.like(torch.cat(parts).to(table.dtype))
 
     @property
     def _n_features_out(self) -> int:

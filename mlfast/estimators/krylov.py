@@ -5,6 +5,7 @@ Vectors are rows, and `start` is a random block of at least k of them.
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,11 @@ from mlfast.ops.resolution import ERROR_IN_EPS
 # In blocks of vectors: when the basis has grown to the first size, it is cut back to the second.
 MOST_BLOCKS, _KEPT_BLOCKS = 8, 3
 MOST_PRODUCTS = 2000
+# A stored matrix's products are cheap, so its basis is larger and is solved only after every few.
+STORED_BLOCKS, STORED_STRIDE = 12, 3
+_ORTHOGONAL = 100  # rounding errors
 _ROUNDING = 1e-13  # of a float64 product, relative to the largest eigenvalue
+_SINGLE_ROUNDING = 6e-7  # the same in float32
 _CLEAR = 1e6  # an eigenvalue this far above the rounding of the products can be trusted
 _ERROR = ERROR_IN_EPS * torch.finfo(torch.float64).eps
 
@@ -24,6 +29,14 @@ _Product = Callable[[Tensor], Tensor]
 
 class StalledError(RuntimeError):
     """The pairs were not within the tolerance after the products that were allowed."""
+
+
+class Limits(NamedTuple):
+    """When to stop iterating on a stored matrix."""
+
+    tolerance: float
+    noise: float  # of the matrix itself
+    most_products: int
 
 
 def _without(block: Tensor, basis: Tensor) -> Tensor:
@@ -37,27 +50,38 @@ def _orthonormal(block: Tensor, basis: Tensor) -> Tensor:
 
 
 def _estimates(
-    multiply: _Product, start: Tensor, k: int, most_products: int
+    multiply: _Product,
+    start: Tensor,
+    k: int,
+    most_products: int,
+    blocks: int = MOST_BLOCKS,
+    stride: int = 1,
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """After each product: the k largest values, their vectors v, and the residuals A v - λ v."""
+    """After every few products: the k largest values, their vectors v, and each A v - λ v."""
     width, block, size = len(start), start, 0
-    basis, images = start.new_empty(2, MOST_BLOCKS * width, start.shape[1])
+    basis, images = start.new_empty(2, blocks * width, start.shape[1])
     projected = start.new_zeros(len(basis), len(basis))  # its lower triangle
-    for _ in range(most_products):
+    for step in range(most_products):
         new = slice(size, size + width)
         basis[new] = _orthonormal(block, basis[:size])
         images[new], size = multiply(basis[new]), new.stop
-        projected[new, :size] = images[new] @ basis[:size].T
-        values, columns = torch.linalg.eigh(projected[:size, :size])
-        values, mixtures = values.flip(0), columns.T.flip(0)
+        block = images[new]
+        projected[new, :size] = block @ basis[:size].T
+        if step and size // width % stride:
+            continue
+        values, columns = torch.linalg.eigh(projected[:size, :size].double())
+        values, mixtures = values.flip(0).to(start), columns.T.flip(0).to(start)
         vectors = mixtures[:width] @ basis[:size]
-        block = (mixtures[:width] @ images[:size]).addcmul_(vectors, values[:width, None], value=-1)
-        yield values[:k], vectors[:k], block[:k]
+        residuals = mixtures[:width] @ images[:size]
+        residuals.addcmul_(vectors, values[:width, None], value=-1)
+        yield values[:k], vectors[:k], residuals[:k]
+        # The two span the same new directions, but a converged vector's residual has lost its own.
+        block = residuals if stride == 1 else _without(block, basis[:size])
         if size == len(basis):
             size = _KEPT_BLOCKS * width
             basis[:size], images[:size] = mixtures[:size] @ basis, mixtures[:size] @ images
             projected[:size, :size] = images[:size] @ basis[:size].T
-    worst = (block[:k].norm(dim=1) / values[:k].abs()).max()
+    worst = (residuals[:k].norm(dim=1) / values[:k].abs()).max()
     raise StalledError(f"the iterative solver stalled at {worst:.1e}: raise tol")
 
 
@@ -66,17 +90,24 @@ def _has_converged(values: Tensor, residuals: Tensor, tolerance: float, floor: T
 
 
 def leading_pairs(
-    multiply: _Product, start: Tensor, k: int, tolerance: float, most_products: int
+    multiply: _Product, start: Tensor, k: int, limits: Limits
 ) -> tuple[Tensor, Tensor]:
     """Return the k largest eigenvalues of a stored matrix, descending, and their vectors.
 
-    Each pair (λ, v) has ‖A v - λ v‖ ≤ `tolerance` λ, or as little as the matrix's rounding allows.
+    Each pair (λ, v) has ‖A v - λ v‖ ≤ tolerance λ, or as little as the matrix's rounding allows.
     """
-    return next(
-        (values, vectors * leading_signs(vectors))
-        for values, vectors, residuals in _estimates(multiply, start, k, most_products)
-        if _has_converged(values, residuals, tolerance, _ROUNDING * values[0].abs())
+    tolerance, noise, most_products = limits
+    rounding = _ROUNDING if start.dtype == torch.float64 else _SINGLE_ROUNDING
+    estimates = _estimates(multiply, start, k, most_products, STORED_BLOCKS, STORED_STRIDE)
+    values, vectors = next(
+        (values, vectors)
+        for values, vectors, residuals in estimates
+        if _has_converged(values, residuals, tolerance, rounding * values[0].abs() + noise)
     )
+    skew = (vectors @ vectors.T - torch.ones_like(values).diag()).abs().max()
+    if not skew <= _ORTHOGONAL * torch.finfo(start.dtype).eps:
+        raise StalledError("the basis has lost its orthogonality")
+    return values, vectors * leading_signs(vectors)
 
 
 def _deflated(multiply: _Product, found: Tensor, block: Tensor) -> Tensor:

@@ -23,12 +23,12 @@ _FEW_ROWS = 4  # for each column: a QR decomposition of so few costs less than a
 
 
 class Moments(NamedTuple):
-    """Some rows' mean, and their biased covariance `covariance + FᵀF / rows`, in float64."""
+    """Some rows' mean, and their biased covariance `covariance + FᵀF / rows`."""
 
     rows: int
     origin: Tensor  # a point among the rows, so that `offset` keeps its digits however far they lie
     offset: Tensor
-    covariance: Tensor
+    covariance: Tensor  # in the dtype that it was summed in; all else is float64
     factor: Tensor  # F, of at most 2 d rows
     rounding: Tensor  # the error of `covariance`'s diagonal, as far as it may matter
     resolved: int  # this many leading variances are known to lie far above that error
@@ -50,7 +50,7 @@ class Moments(NamedTuple):
         """The whole covariance."""
         if len(self.factor) == 0:
             return self.covariance
-        return self.covariance.addmm(self.factor.T, self.factor, alpha=1 / self.rows)
+        return self.covariance.double().addmm(self.factor.T, self.factor, alpha=1 / self.rows)
 
     def standardized(self, scale: Tensor | None) -> tuple[Tensor, Tensor]:
         """`matrix` and `rounding`, once the columns are divided by `scale`."""
@@ -61,12 +61,12 @@ class Moments(NamedTuple):
     def variances(self) -> Tensor:
         """The diagonal of `matrix`."""
         if len(self.factor) == 0:
-            return self.covariance.diagonal()
+            return self.covariance.diagonal().double()
         return self.covariance.diagonal() + self.factor.square().sum(0) / self.rows
 
     def root(self) -> Tensor:
         """A matrix R of at least d rows, with RᵀR equal to the whole covariance."""
-        summed = _root(self.covariance, self.covariance.diagonal())
+        summed = _root(self.covariance.double(), self.covariance.diagonal().double())
         return torch.cat((summed, self.factor / self.rows**0.5))
 
     def merged(self, other: "Moments") -> "Moments":
@@ -82,7 +82,7 @@ class Moments(NamedTuple):
             rows,
             self.origin,
             self.offset + share * step,
-            self.covariance.lerp(covariance, share),
+            self.covariance.double().lerp(covariance, share),
             _shortened(torch.cat((self.factor, factor, step[None] * (self.rows * share) ** 0.5))),
             self.rounding.lerp(rounding, share),
             min(self.resolved, other.resolved),
@@ -117,7 +117,7 @@ def _root(matrix: Tensor, sizes: Tensor) -> Tensor:
 def _summed(
     rows: int, origin: Tensor, offset: Tensor, covariance: Tensor, eps: float, dtype: torch.dtype
 ) -> Moments:
-    d, rounding = len(origin), eps * covariance.diagonal().abs()
+    d, rounding = len(origin), eps * covariance.diagonal().abs().double()
     return Moments(rows, origin, offset, covariance, origin.new_empty(0, d), rounding, d, dtype)
 
 
@@ -130,10 +130,10 @@ def _of_block(block: Tensor, dtype: torch.dtype) -> Moments:
     data = Observations(block.detach(), None, 0)
     offset, covariance = moments(data)
     origin, eps = data.origin().to(torch.float64, copy=True), torch.finfo(covariance.dtype).eps
-    return _summed(len(block), origin, offset.double(), covariance.double(), eps, dtype)
+    return _summed(len(block), origin, offset.double(), covariance, eps, dtype)
 
 
-def _of_blocks(blocks: Iterable[Tensor], dtype: torch.dtype) -> Moments:
+def of_blocks(blocks: Iterable[Tensor], dtype: torch.dtype) -> Moments:
     """All in `covariance`, with the steps between the blocks."""
     merged = functools.reduce(Moments.merged, (_of_block(block, dtype) for block in blocks))
     return merged._replace(
@@ -160,7 +160,7 @@ def measure(table: Table) -> Moments:
     elif (whole := table.in_place()) is not None:
         result = _of_block(whole, table.dtype)
     else:
-        result = _of_blocks(table.blocks(multiple=4 * table.d), table.dtype)
+        result = of_blocks(table.blocks(multiple=4 * table.d), table.dtype)
     table.require_finite(result.covariance.diagonal())
     return result
 
@@ -190,7 +190,7 @@ def measure_closely(table: Table, first: Moments | None = None) -> Moments:
     """Moments that hold all that an SVD in the table's dtype sees. `first` is from `measure`."""
     if table.dtype == torch.float32 and not table.is_sparse:  # its squares fit in float64
         blocks = (block.double() for block in table.blocks(multiple=4 * table.d))
-        result = _of_blocks(blocks, table.dtype)
+        result = of_blocks(blocks, table.dtype)
         table.require_finite(result.covariance.diagonal().float())
         return result._replace(rounding=torch.zeros_like(result.rounding))
     if table.n <= _FEW_ROWS * table.d:
@@ -206,7 +206,7 @@ def measure_closely(table: Table, first: Moments | None = None) -> Moments:
 def _has_variances_above(matrix: Tensor, count: int, least: float) -> bool:
     """A cheap proof, from the largest columns: a submatrix has no larger eigenvalues."""
     order = matrix.diagonal().argsort(descending=True)[: 2 * count + 8]
-    shifted = matrix[order[:, None], order]
+    shifted = matrix[order[:, None], order].double()
     shifted.diagonal().sub_(least)
     if torch.linalg.cholesky_ex(shifted[:count, :count]).info == 0:
         return True
@@ -218,7 +218,7 @@ def measure_part(table: Table, count: int, standardize: bool) -> Moments:
     if table.n <= count:
         return measure_closely(table)
     first = measure(table)
-    variances = first.covariance.diagonal()
+    variances = first.variances()
     matrix, rounding = first.standardized(scale_of(variances, standardize))
     varying = int(variances.count_nonzero())
     if _has_variances_above(matrix, min(count, varying), summing_error(rounding) / ACCURACY):

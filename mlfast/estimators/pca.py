@@ -19,6 +19,7 @@ from mlfast.estimators.base import Transformer
 from mlfast.estimators.minka import likeliest_count
 from mlfast.estimators.moments import Moments, measure, measure_closely, measure_part
 from mlfast.estimators.pca_model import Model
+from mlfast.estimators.refinement import refined
 from mlfast.estimators.solution import Solution
 from mlfast.nn import PCAProjection
 from mlfast.sklearn_internals import constraints_of
@@ -50,16 +51,17 @@ class PCA(Transformer):
     standardize : bool
         First divide each column by its standard deviation, `scale_`, as `StandardScaler` does.
     svd_solver : {"auto", "full", "covariance_eigh", "arpack", "randomized"}
-        "auto" solves the covariance or the Gram matrix, whichever is smaller, and iterates if both
-        are too large. "full" is an SVD in float64. "arpack" and "randomized" iterate where few
-        enough components are wanted.
+        "auto" solves the covariance or the Gram matrix, whichever is smaller, directly or by
+        iteration as costs least, and iterates on the data if both are too large. "full" is an SVD
+        in float64. "arpack" and "randomized" iterate on the data where few enough components are
+        wanted.
     tol : float
         Iteration ends when each component v has ‖C v - λ v‖ ≤ tol λ. 0 stands for 1e-5 in float32
         and 1e-10 in float64.
     n_oversamples : int
         Extra vectors to iterate on.
     random_state : int or RandomState, optional
-        Seeds the iteration. By default every fit starts alike.
+        Seeds the iteration on the data. By default every fit starts alike.
     copy, iterated_power, power_iteration_normalizer
         Accepted, and without effect: the input is never changed, and iteration runs to `tol`.
 
@@ -263,10 +265,17 @@ class PCA(Transformer):
                 break
         return solution
 
+    def _tolerance(self, dtype: torch.dtype) -> float:
+        """The solvers that name a direct method iterate, if at all, as far as rounding allows."""
+        if self.svd_solver in ("covariance_eigh", "full"):
+            return 0.0
+        return self.tol or solvers.DEFAULT_TOLERANCE[dtype]
+
     def _solve_moments(self) -> None:
         moments = self._kept_moments()
         k = self._check_count(moments.rows, len(moments.mean))
-        solution = self._first_accurate(solvers.from_moments(moments, k, self.standardize))
+        settings = k, self.standardize, self._tolerance(moments.dtype)
+        solution = self._first_accurate(solvers.from_moments(moments, *settings))
         if moments.resolved < self._kept_count(solution) and not self._is_accurate(solution):
             raise ValueError(
                 "some rows were fitted with a smaller n_components or another standardize, and too "
@@ -276,10 +285,16 @@ class PCA(Transformer):
 
     def _fit_covariance(self, table: Table, k: int) -> None:
         moments = measure(table)
-        solution = next(solvers.from_moments(moments, k, self.standardize))
-        if self._is_accurate(solution):
-            self._add(moments._replace(resolved=self._kept_count(solution)))
-            self._store(solution)
+        for solution in solvers.from_covariance(
+            moments, k, self.standardize, self._tolerance(table.dtype)
+        ):
+            if self._is_accurate(solution):
+                self._add(moments._replace(resolved=self._kept_count(solution)))
+                self._store(solution)
+                return
+        if len(solution.variances) == table.d and (better := refined(table, moments, solution)):
+            self._add(better[0])
+            self._store(better[1])
         else:
             self._add(measure_closely(table, moments))
             self._solve_moments()
@@ -287,21 +302,26 @@ class PCA(Transformer):
     def _fit_table(self, table: Table) -> None:
         n, d, k = table.n, table.d, self._check_count(table.n, table.d)
         solver, width = self.svd_solver, k + self.n_oversamples
-        self._gives_tensors = table.is_tensor
+        self._gives_tensors, tolerance = (
+            table.is_tensor,
+            self.tol or solvers.DEFAULT_TOLERANCE[table.dtype],
+        )
         is_large = d > _LARGEST_DIRECT_SPARSE if table.is_sparse else min(n, d) > _LARGEST_DIRECT
         wants_iteration = solver in ("arpack", "randomized") or (
             solver != "covariance_eigh" and is_large and (solver == "auto" or table.is_sparse)
         )
         if wants_iteration and (krylov.MOST_BLOCKS + 1) * width <= d:
             random = check_random_state(0 if self.random_state is None else self.random_state)
-            solution = solvers.iteratively(table, k, self.standardize, width, self.tol, random)
+            solution = solvers.iteratively(table, k, self.standardize, width, tolerance, random)
         elif table.is_sparse or solver == "covariance_eigh" or (d <= n and solver != "full"):
             self._fit_covariance(table, k)
             return
         elif solver == "full":
             solution = solvers.by_svd(table, self.standardize)
         else:
-            solution = self._first_accurate(solvers.of_wide_table(table, k, self.standardize))
+            solution = self._first_accurate(
+                solvers.of_wide_table(table, k, self.standardize, tolerance)
+            )
         self._moments, self.n_samples_, self.n_samples_seen_ = None, n, n
         self._store(solution)
 

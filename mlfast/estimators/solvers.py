@@ -14,20 +14,22 @@ from torch import Tensor
 
 from mlfast.estimators import krylov
 from mlfast.estimators.centred import centred_blocks
+from mlfast.estimators.few_pairs import few_pairs
 from mlfast.estimators.moments import Moments, scale_of
 from mlfast.estimators.solution import Columns, Solution
 from mlfast.ops.checks import check_fits
 from mlfast.ops.columns.summary import Summary, summarise
 from mlfast.ops.covariance import Observations
 from mlfast.ops.eigh import leading_signs
-from mlfast.ops.pca import leading_pairs, through_gram_matrix
+from mlfast.ops.pca import through_gram_matrix
 from mlfast.ops.resolution import graded_svd, squares_error
 from mlfast.tables import Table
 
 _TINY_SVD, _AFFORDABLE_SVD = 1 << 17, 1 << 24  # n² d
 _GRAM_RANGE = 1e-4  # a variance this far below the first keeps twelve digits
 _CANCELS = 1e-5  # a remainder this small beside the whole is measured, and not subtracted
-_DEFAULT_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}
+_SMALL_MATRIX = 256  # up to this side, float64 takes hardly longer than float32
+DEFAULT_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}
 
 
 def _columns(
@@ -40,20 +42,55 @@ def _columns(
 
 def _of_root(root: Tensor, divisor: float, columns: Columns) -> Solution:
     """Solve a covariance that is given as RᵀR / divisor."""
-    _, values, components = graded_svd(root if columns.scale is None else root / columns.scale)
+    root = root if columns.scale is None else root / columns.scale
+    _, values, components = graded_svd(root, columns.rows - 1)
     count = min(columns.rows, len(values))
     components, variances = components[:count], values[:count].square() / divisor
     return Solution(components * leading_signs(components), variances, columns)
 
 
-def from_moments(moments: Moments, k: int, standardize: bool) -> Iterator[Solution]:
-    """Solve the covariance matrix in float64, and then its root."""
+def _pairs(matrix: Tensor, k: int, tolerance: float) -> tuple[Tensor, Tensor]:
+    """`few_pairs` of a covariance. Constant columns are left out, where that is worth a copy."""
+    d, is_constant = len(matrix), matrix.diagonal() == 0
+    count = int(is_constant.sum())
+    if count in (0, d) or (k < d and 32 * count < d):
+        return few_pairs(matrix, k, tolerance)
+    varying, constant = is_constant.argsort(stable=True).split((d - count, count))
+    found = min(k, d - count)
+    values, rows = few_pairs(matrix[varying].index_select(1, varying), found, tolerance)
+    components = matrix.new_zeros(k, d)
+    components[:found].index_copy_(1, varying, rows)
+    components[found:].scatter_(1, constant[: k - found, None], 1)
+    return torch.cat((values, values.new_zeros(k - found))), components
+
+
+def _columns_of(moments: Moments, standardize: bool) -> tuple[Columns, Tensor]:
+    """Also returns their covariance."""
     columns = _columns(moments.rows, moments.mean, moments.variances(), standardize, moments.dtype)
     matrix, rounding = moments.standardized(columns.scale)
-    columns, unbiased = columns._replace(rounding=rounding), moments.rows / (moments.rows - 1)
-    variances, components = leading_pairs(matrix, k)
-    yield Solution(components, variances * unbiased, columns, squares_error(variances))
-    yield _of_root(moments.root(), 1 / unbiased, columns)
+    return columns._replace(rounding=rounding), matrix
+
+
+def from_covariance(
+    moments: Moments, k: int, standardize: bool, tolerance: float
+) -> Iterator[Solution]:
+    """Solve the covariance matrix: in float32 if that may do and saves time, and in float64."""
+    (columns, matrix), d = _columns_of(moments, standardize), len(moments.origin)
+    is_few, unbiased = 8 * k <= d, moments.rows / (moments.rows - 1)
+    tries_single = is_few and d > _SMALL_MATRIX and moments.dtype == torch.float32
+    for dtype in [torch.float32] * tries_single + [torch.float64]:
+        variances, components = _pairs(matrix.to(dtype), k if is_few else d, tolerance)
+        error = squares_error(variances).double()
+        yield Solution(components.double(), variances.double() * unbiased, columns, error)
+
+
+def from_moments(
+    moments: Moments, k: int, standardize: bool, tolerance: float
+) -> Iterator[Solution]:
+    """Solve the covariance matrix, and then its root."""
+    yield from from_covariance(moments, k, standardize, tolerance)
+    columns, _ = _columns_of(moments, standardize)
+    yield _of_root(moments.root(), 1 - 1 / moments.rows, columns)
 
 
 def by_svd(table: Table, standardize: bool) -> Solution:
@@ -66,27 +103,32 @@ def by_svd(table: Table, standardize: bool) -> Solution:
     return _of_root(rows, table.n - 1, _columns(table.n, mean, biased, standardize, table.dtype))
 
 
-def _by_gram_matrix(table: Table, x: Tensor, k: int, standardize: bool) -> Solution:
+def _by_gram_matrix(
+    table: Table, x: Tensor, k: int, standardize: bool, tolerance: float
+) -> Solution:
     mean, biased = _column_moments(table)
-    columns = _columns(table.n, mean, biased, standardize, table.dtype)
+    columns, centre = _columns(table.n, mean, biased, standardize, table.dtype), mean.to(x)
     if columns.scale is not None:
-        x = (x - mean.to(x)).div_(columns.scale.to(x))
-    components, variances, _, total = through_gram_matrix(Observations(x, None, 1), k)
+        x, centre = (x - centre).div_(columns.scale.to(x)), torch.zeros_like(centre)
+    solve = functools.partial(few_pairs, tolerance=tolerance)
+    components, variances, _, total = through_gram_matrix(
+        Observations(x, None, 1), k, solve, centre
+    )
     table.require_finite(total)
     return Solution(
         components, variances, columns, squares_error(variances), total - variances.sum()
     )
 
 
-def of_wide_table(table: Table, k: int, standardize: bool) -> Iterator[Solution]:
+def of_wide_table(table: Table, k: int, standardize: bool, tolerance: float) -> Iterator[Solution]:
     """Solve the rows' inner products, unless an SVD is quick and would keep more digits."""
     work = table.n**2 * table.d
     if work > _AFFORDABLE_SVD:
-        yield _by_gram_matrix(table, table.dense(), k, standardize)
+        yield _by_gram_matrix(table, table.dense(), k, standardize, tolerance)
         if table.dtype == torch.float32:
-            yield _by_gram_matrix(table, table.dense().double(), k, standardize)
+            yield _by_gram_matrix(table, table.dense().double(), k, standardize, tolerance)
     elif work > _TINY_SVD and k < table.n:
-        solution = _by_gram_matrix(table, table.dense().double(), k, standardize)
+        solution = _by_gram_matrix(table, table.dense().double(), k, standardize, tolerance)
         variances = solution.variances
         if min(float(variances[-1]), solution.rest_after(k)) > _GRAM_RANGE * variances[0]:
             yield solution
@@ -142,7 +184,6 @@ def iteratively(
             product += rows.transposed_times(rows.times(block))
         return product.T * factors / (table.n - 1)
 
-    tolerance = tolerance or _DEFAULT_TOLERANCE[table.dtype]
     start = torch.from_numpy(random.standard_normal((table.d, width)).T).to(table.device)
     variances, components = krylov.graded_pairs(multiply, start, k, tolerance, columns.variances)
     solution = Solution(components, variances, columns)

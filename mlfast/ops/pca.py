@@ -124,29 +124,37 @@ def _through_covariance(data: Observations, k: int) -> _Results:
     return components, variances, data.origin() + offset
 
 
-def _gram_without_a_copy(x: Tensor) -> tuple[Tensor, Tensor]:
+def _gram_without_a_copy(x: Tensor, mean: Tensor) -> Tensor:
     *batch, n, d = x.shape
-    mean = x.mean(-2)
     gram = _gram(x.reshape(-1, n, d), mean.reshape(-1, d), "numba").view(*batch, n, n)
     # The mean's rounding error shifts all rows alike, so centring again removes it.
     row_means = gram.mean(-1, keepdim=True)
-    return mean, gram.sub_(row_means + (row_means - row_means.mean(-2, keepdim=True)).mT)
+    return gram.sub_(row_means + (row_means - row_means.mean(-2, keepdim=True)).mT)
 
 
-def through_gram_matrix(data: Observations, k: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`pca`, and the total variance, from the n x n inner products of the rows."""
+def through_gram_matrix(
+    data: Observations,
+    k: int,
+    solve: Callable[..., Any] = leading_pairs,
+    mean: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`pca`, and the total variance, from the n x n inner products of the rows.
+
+    `solve` stands for `leading_pairs`. A caller that knows the mean saves a pass by giving it.
+    """
     data = data._replace(x=data.x.to(working_dtype(data.x)))
     x, shares, _ = data
     check_fits("the Gram matrix", 2 * x.numel() // x.shape[-1] * x.shape[-2], x)
     is_plain = shares is None and not needs_gradient(x)
     with full_precision(x):
         if is_plain and choose_kernel("pca", x, wins=x.numel() >= 1 << 18):
-            (mean, gram), rows = _gram_without_a_copy(x), None
+            mean = x.mean(-2) if mean is None else mean
+            gram, rows = _gram_without_a_copy(x, mean), None
         else:
             mean, rows = data.weighted_rows()
             gram = rows @ rows.mT
-        gram = gram / data.divisors()[..., None, None]
-        variances, mixtures = leading_pairs(gram, k)
+        gram = gram.div_(data.divisors()[..., None, None])
+        variances, mixtures = solve(gram, k)
         if rows is None:
             width = max(_CENTRED_COLUMNS, _CENTRED_VALUES // (x.numel() // x.shape[-1]))
             blocks = zip(x.split(width, -1), mean.split(width, -1), strict=True)

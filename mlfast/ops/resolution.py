@@ -5,6 +5,7 @@ largest. `is_resolved` says whether that matters. If so, `graded_svd` solves the
 """
 
 import math
+import sys
 
 import torch
 from torch import Tensor
@@ -62,13 +63,13 @@ def _svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _solve_small_values_again(
-    matrix: Tensor, left: Tensor, values: Tensor, right: Tensor
+    matrix: Tensor, left: Tensor, values: Tensor, right: Tensor, rank: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Project the large values out from both sides, which squares their error, and solve again."""
     ceiling = _SVD_RANGE * values[..., :1]
     is_large, count = values > ceiling, values.shape[-1]
     first = int(is_large.sum(-1).min()) if is_readable(values) and values.numel() else 0
-    if first == count:
+    if first >= min(count, rank):
         return left, values, right
     core = left.mT @ (matrix @ right[..., first:, :].mT)
     is_small = ~is_large[..., first:]
@@ -85,10 +86,13 @@ def _solve_small_values_again(
     )
 
 
-def graded_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The thin SVD of finite float64 matrices, whose columns may be of any sizes."""
+def graded_svd(matrix: Tensor, rank: int = sys.maxsize) -> tuple[Tensor, Tensor, Tensor]:
+    """The thin SVD of finite float64 matrices, whose columns may be of any sizes.
+
+    Values beyond `rank` are known to be 0, and get no care.
+    """
     # Householder's reflections keep a small column's digits if the large ones come first.
     order = matrix.abs().amax(-2, keepdim=True).argsort(dim=-1, descending=True, stable=True)
     matrix = matrix.gather(-1, order.expand_as(matrix))
-    left, values, right = _solve_small_values_again(matrix, *_svd(matrix))
+    left, values, right = _solve_small_values_again(matrix, *_svd(matrix), rank)
     return left, values, right.gather(-1, order.argsort(-1).expand_as(right))

@@ -1,9 +1,12 @@
 """Small variances beside large ones, and those that are exactly 0, on every route."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import scipy.sparse
 import scipy.stats
+import torch
 from sklearn import decomposition
 
 from mlfast import PCA, BernoulliRBM, KernelPCA, load, save
@@ -157,3 +160,36 @@ def test_masked_values_are_refused(estimator, form):
         if hasattr(estimator, name):
             with pytest.raises(ValueError, match="X has masked values"):
                 getattr(estimator, name)(form(X))
+
+
+@each_precision
+@pytest.mark.parametrize("route", ["covariance", "few columns", "small Gram", "sparse", "merged"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_all_components_of_uneven_columns(kind, precision, route):
+    shape, fit = ROUTES[route]
+    X = uneven_table(kind, *shape, precision)
+    count = min(len(X) - 1, X.shape[1])
+    variances = fit(PCA(), X).explained_variance_
+    np.testing.assert_allclose(variances[:count], true_variances(X)[:count], rtol=1e-3)
+
+
+@each_precision
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("standardize", [False, True])
+def test_one_hot_columns_take_one_look_more_and_no_svd(standardize, form, precision):
+    random = np.random.default_rng(0)
+    blocks = [np.eye(count)[random.integers(count, size=6000)] for count in (3, 8, 20)]
+    X = np.column_stack((*blocks, np.full(6000, 7), random.normal(size=6000))).astype(precision)
+    X[:, 0] += 3e-3 * random.normal(size=6000)  # a real variance beside the three that are 0
+    with mock.patch("torch.linalg.svd", wraps=torch.linalg.svd) as svd:
+        pca = PCA(whiten=True, standardize=standardize).fit(form(X[:4000]))
+    # SciPy's long sums are too rough to show that a variance of float64 data is 0.
+    assert not svd.called or (form, precision) == (scipy.sparse.csr_array, np.float64)
+    for rows in (X[:4000], X):
+        if rows is X:
+            pca.partial_fit(form(X[4000:]))
+        expected = true_variances(rows / (1 if pca.scale_ is None else pca.scale_.astype(float)))
+        np.testing.assert_allclose(pca.explained_variance_[:30], expected[:30], rtol=1e-3)
+        np.testing.assert_allclose(
+            pca.transform(rows).var(0, ddof=1), np.arange(33) < 30, rtol=2e-3
+        )

@@ -1,3 +1,4 @@
+import functools
 import math
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.covariance import OAS, ShrunkCovariance
 
 from mlfast import ops
 from tests.accuracy import assert_identical, assert_near
@@ -93,6 +95,8 @@ def test_gradient_of_the_weights():
     [
         (torch.zeros(1, 3), {}, "at least 2 observations"),
         (torch.zeros(3, 2), {"correction": -1}, "correction must be at least 0"),
+        (torch.zeros(3, 2), {"shrinkage": 1.5}, "shrinkage must be .* got 1.5"),
+        (torch.zeros(3, 2), {"shrinkage": "auto"}, "shrinkage must be .* got 'auto'"),
         (torch.zeros(3, 2), {"weights": torch.ones(2)}, "weights must have shape"),
         (torch.zeros(3, 2), {"weights": torch.tensor([1, -1, 1])}, "not negative"),
         (torch.zeros(3, 2), {"weights": torch.tensor([1, math.nan, 1])}, "finite"),
@@ -106,3 +110,28 @@ def test_bad_arguments(x, options, message):
 def test_one_weight_far_above_the_rest(backend):
     x, weights = torch.randn(50, 3), torch.full((50,), 1e-7).index_fill(0, torch.tensor(9), 1)
     assert_near(ops.covariance(x, weights=weights), x.double().T.cov(aweights=weights.double()))
+
+
+@pytest.mark.parametrize("shape", [(10, 30), (200, 4), (9, 1)], ids=str)
+def test_shrinkage_matches_scikit_learn(shape, backend):
+    x = torch.randn(3, *shape).double() * torch.arange(1, shape[1] + 1)
+    for shrinkage, estimate in (("oas", OAS()), (0.3, ShrunkCovariance(shrinkage=0.3))):
+        expected = np.stack([estimate.fit(problem.numpy()).covariance_ for problem in x])
+        result = ops.covariance(x, correction=0, shrinkage=shrinkage)
+        assert_near(result, torch.from_numpy(expected))
+        large = ops.covariance(1e15 * x.float(), correction=0, shrinkage=shrinkage)
+        assert_near(large / 1e30, result)
+
+
+def test_oracle_shrinkage_counts_the_rows_that_have_weight(backend):
+    x = torch.randn(2, 20, 6).double().mul_(torch.arange(6)).requires_grad_()
+    shrunk = functools.partial(ops.covariance, weights=torch.arange(20) < 12, shrinkage="oas")
+    assert_near(shrunk(x), torch.ops.mlfast.covariance(x[:, :12], shrinkage="oas"))
+    assert torch.autograd.gradcheck(shrunk, x, fast_mode=True)
+    assert not shrunk(torch.ones(20, 6)).any()
+
+
+@pytest.mark.parametrize("shrinkage", ["oas", 0.2])
+def test_shrinkage_compiles(shrinkage):
+    x, shrunk = torch.randn(5, 8), lambda x: ops.covariance(x, shrinkage=shrinkage)
+    assert_near(torch.compile(shrunk, fullgraph=True, backend="aot_eager")(x), shrunk(x))

@@ -10,7 +10,7 @@ from mlfast.kernels.cpu.eigh import solver
 from mlfast.kernels.cpu.eigh.leading import leading_pairs
 from mlfast.kernels.cpu.recording import Recording
 from tests.accuracy import TOLERANCE, assert_identical, assert_near
-from tests.backends import on_backend
+from tests.backends import launches, on_backend
 from tests.ops.samples import with_spectrum
 from tests.ops.spectra import HARD_SPECTRA, assert_as_good_as_lapack, errors
 
@@ -248,3 +248,21 @@ def test_sum_of_repeated_eigenvalues_has_its_derivative():
             (gradient,) = torch.autograd.grad(function(matrix.requires_grad_()), matrix)
             assert_near(gradient, torch.eye(3))
     assert_near(torch.func.jvp(trace, (matrix,), (direction,))[1], direction.trace())
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "kernels"),
+    [
+        (lambda a: ops.eigh(a)[1], (99, 5, 5), ["_solve_group", "_eigh_gradient"]),
+        (ops.expm, (99, 5, 5), ["_apply_to_group", "_function_gradient"]),
+        (ops.covariance, (99, 9, 5), ["_small_group", "_small_gradient"]),
+        (ops.covariance, (2, 99, 40), ["_scatter_part", "_moments_gradient"]),
+        (lambda x: ops.pca(x, 2)[0], (99, 9, 5), ["_components_of_group", "_components_gradient"]),
+        (lambda a: ops.svd(a)[0], (99, 5, 5), ["_svd_of_group", "_svd_gradient"]),
+        (lambda a: ops.polar(a)[0], (99, 5, 5), ["_polar_of_group", "_polar_gradient"]),
+    ],
+)
+def test_each_pass_is_one_kernel(op, shape, kernels):
+    with launches() as names:
+        op(torch.randn(shape, requires_grad=True)).sum().backward()
+    assert names == kernels

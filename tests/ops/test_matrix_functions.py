@@ -5,6 +5,7 @@ import torch
 
 from mlfast import ops
 from tests.accuracy import assert_near
+from tests.backends import on_backend
 from tests.ops.samples import with_spectrum
 
 FUNCTIONS = [
@@ -74,3 +75,19 @@ def test_slope_of_the_root_at_zero_is_infinite_there_alone():
     matrix = torch.tensor([0.0, 4]).diag().requires_grad_()
     ops.sqrtm(matrix).sum().backward()
     assert matrix.grad.tolist() == [[torch.inf, 0.5], [0.5, 0.25]]
+
+
+@pytest.mark.parametrize(
+    "values", [[1e-42, 1e-41], [1e37, 3e38], [-200, -90], [1, 88.5], [0, 0]], ids=str
+)
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_kernel_at_the_ends_of_the_range(function, values):
+    matrix, results = torch.tensor(values).float().diag().requires_grad_(), []
+    for name in ("numba", "reference"):
+        with on_backend(name):
+            out = function(matrix)
+            results.append((out, *torch.autograd.grad(out, matrix, torch.full((2, 2), 0.5))))
+    for ours, reference in zip(*results, strict=True):
+        assert ours.isfinite().all() == reference.isfinite().all()
+        if reference.isfinite().all():
+            torch.testing.assert_close(ours, reference, rtol=1e-5, atol=1e-40)

@@ -27,6 +27,8 @@ from mlfast.kernels.cpu.sums import add_shares
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, strided
 
+_CACHED_COLUMNS = 1024
+
 
 class _Work(NamedTuple):
     rows: View  # (chunk, padded d)
@@ -38,7 +40,11 @@ class _Work(NamedTuple):
 @jit
 def _padded_chunk(x: View, problem: int, first: int, staging: View) -> View:
     """A chunk's rows as whole panels, with anything in the columns past the last."""
-    (batch, n, d), rows, padded = x.shape, x[problem, first : first + CHUNK], staging.shape[1]
+    (batch, n, d), rows, padded = (
+        x.shape,
+        x[problem, first : first + len(staging)],
+        staging.shape[1],
+    )
     following = 0  # values that lie right behind the chunk, for its last row to run on into
     if x.strides[1] == d:
         following = (n - first - len(rows)) * d + (batch - problem - 1) * n * d * (
@@ -95,7 +101,7 @@ def _scatter_part(task: int, data: Data, out: Moments, split: Split, work: _Work
     (segment, problem, part), (_, n, d) = tri.locate(task, split), data.x.shape
     copy(data.origin[problem : problem + 1], work.centres)
     start, total = segment * split.segment_rows, 0.0
-    for first in range(start, min(start + split.segment_rows, n), CHUNK):
+    for first in range(start, min(start + split.segment_rows, n), len(work.rows)):
         rows = _padded_chunk(data.x, problem, first, work.rows)
         count = len(rows)
         weight = _load_weights(data, problem, first, count, work)
@@ -125,7 +131,11 @@ def _segment_moments(data: Data, split: Split, scatters: Tensor) -> Moments:
     if is_narrow(data):
         narrow_moments(data, split._replace(parts=1), out)
         return out
-    chunk, padded = min(n, CHUNK), round_up(d, panel_width(dtype))
+    # Sums that are far larger than L2 are visited less often.
+    chunk, padded = (
+        min(n, CHUNK if d <= _CACHED_COLUMNS else 2 * CHUNK),
+        round_up(d, panel_width(dtype)),
+    )
     work = _Work(
         Scratch(dtype, (chunk, padded), skew=0),
         Scratch(dtype, (2, chunk)),

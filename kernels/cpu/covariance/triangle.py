@@ -69,7 +69,7 @@ def triangle_scratch(dtype: torch.dtype, rows: int, d: int, split: Split) -> Tri
     count = ceil_div(d, width)
     return Triangle(
         Scratch(dtype, (count, rows, width), skew=0),
-        Scratch(dtype, (ceil_div(count, split.parts), count * width, width)),
+        Scratch(dtype, (ceil_div(count, split.parts), count * width, width), is_zeroed=False),
     )
 
 
