@@ -46,7 +46,7 @@ class Objective:
         self.example_outputs: Any = None  # the logits of two rows
         self.may_have_loss = False  # whether the outputs are the kind that holds one
         self.check_metrics: Callable[[Criterion], None] = lambda _: None  # once the loss is known
-        self._train, self._is_tried = train, False
+        self._train, self._is_tried, self._has_loss = train, False, False
         self._metrics: dict[int, Aligned] = {}
 
     @property
@@ -139,38 +139,38 @@ class Objective:
         return {}
 
     def _encode(self, y: Any) -> Any:
-        train, self._train = self._train, None
         are_names = labels.are_names(y, self.criterion.classifies)
-        classes = notes.read(self.model, notes.CLASSES)
         if are_names and self.criterion.regresses:
             raise ValueError("y must be numbers for a regression, got text or categories")
-        if train is not None:
-            targets_in = lambda batch: self.examples.take_apart(batch)[1]  # noqa: E731
-            try:
-                classes = labels.find_classes(train, targets_in, classes) if are_names else None
-            except Exception:
-                self._train = train
-                raise
-            notes.write(self.model, notes.CLASSES, classes)
-            notes.write(self.model, notes.INPUTS, self.examples.keys)
-        if are_names and classes is None:
+        if self._train is not None:
+            self._take_notes(are_names)
+        if not are_names:
+            return y
+        if (classes := notes.read(self.model, notes.CLASSES)) is None:
             raise ValueError("y must be numbers, as the model was not trained on named classes")
-        return labels.encode(y, classes) if are_names and classes is not None else y
+        return labels.encode(y, classes)
+
+    def _take_notes(self, has_classes: bool) -> None:
+        classes = None
+        if has_classes:
+            known = notes.read(self.model, notes.CLASSES)
+            classes = labels.find_classes(self._train, self._targets_in, known)
+        notes.write(self.model, notes.CLASSES, classes)
+        notes.write(self.model, notes.INPUTS, self.examples.keys)
+        self._train = None
+
+    def _targets_in(self, batch: Any) -> Any:
+        return self.examples.take_apart(batch)[1]
 
     def _inputs(self, *x: Tensor) -> Sequence[Tensor]:
         return self._placed(self.inputs, x, None)
 
     def _examples(self, *columns: Tensor) -> Sequence[Tensor]:
-        is_first, criterion = not self._is_tried, self.criterion
-        y = place("y", columns[-1], self.like)
+        criterion, y = self.criterion, place("y", columns[-1], self.like)
         as_taken = y.long() if classification.are_labels(y) else y
         x = self._placed(self.examples, columns[:-1], as_taken)
-        try:
-            if is_first:
-                self._settle_loss([part[:2] for part in x], as_taken[:2])
-        except Exception:
-            self._is_tried = False
-            raise
+        if not self._has_loss:
+            self._settle_loss([part[:2] for part in x], as_taken[:2])
         if criterion.is_default or criterion.counts_labels(y):
             ignored = None if criterion.is_default else criterion.ignored_label
             classification.check_labels(y, self.example_outputs, ignored)
@@ -220,6 +220,7 @@ class Objective:
         if classes and isinstance(logits, Tensor):
             classification.check_class_count(classes, logits)
         self.check_metrics(criterion)
+        self._has_loss = True
 
     def _has_own_loss(self, x: list[Tensor], y: Tensor) -> bool:
         call, logits = self.call, self.example_outputs
