@@ -17,6 +17,7 @@ class Slot(NamedTuple):
 
     whole: Node
     first: int
+    count: int
     channels: int  # of the whole
 
 
@@ -52,6 +53,6 @@ def find_slots(steps: Steps) -> dict[Node, Slot]:
                 example(part).shape[1] for part in parts
             )  # a whole tensor, or its chunks
             if root in steps.operations and _channels(root) == channels:
-                slots.setdefault(root, Slot(node, first, example(node).shape[1]))
+                slots.setdefault(root, Slot(node, first, channels, example(node).shape[1]))
             first += channels
     return slots

@@ -9,6 +9,7 @@ from torch.fx import Node, map_arg
 
 from mlfast.graph import layouts, lowering
 from mlfast.graph import operations as op
+from mlfast.graph.batching import Prefix, find_prefix
 from mlfast.graph.placement import find_slots
 from mlfast.graph.reading import example
 from mlfast.graph.steps import Steps, call_node, reshaped_like
@@ -61,6 +62,18 @@ class _Walk:
                 return result
         return layouts.dense_temporary(self.dtype, shape, axis)
 
+    def is_as_planned(self, node: Node, parts: list[Tensor]) -> bool:
+        """Whether filling in this concatenation's other parts would overwrite nothing."""
+        taken, first = [slot for slot in self.slots.values() if slot.whole is node], 0
+        for part in parts:
+            place = self.wholes[node][:, first : first + part.shape[1]]
+            if any(0 <= first - slot.first < slot.count for slot in taken) and not layouts.lies_at(
+                part, place
+            ):
+                return False
+            first += part.shape[1]
+        return True
+
     def concatenate(self, node: Node, parts: list[Tensor], axis: int) -> Tensor:
         sizes, shape, first = [part.shape[axis] for part in parts], list(parts[0].shape), parts[0]
         shape[axis] = sum(sizes)
@@ -72,19 +85,8 @@ class _Walk:
             if all(map(layouts.lies_at, parts, joined.split(sizes, axis))):
                 return joined
 
-        # A part that lies in the planned result, but in another place, would be overwritten.
         whole = self.wholes.get(node)
-        if whole is not None and list(whole.shape) == shape:
-            taken = {slot.first for root, slot in self.slots.items() if slot.whole is node}
-            places = whole.split(sizes, axis)
-            for part, place in zip(parts, places, strict=True):
-                offset = place.storage_offset() - whole.storage_offset()
-                if offset in taken and not layouts.lies_at(part, place):
-                    whole = None
-                    break
-        else:
-            whole = None
-        if whole is None:
+        if whole is None or list(whole.shape) != shape or not self.is_as_planned(node, parts):
             whole = layouts.dense_temporary(self.dtype, shape, layouts.dense_axis(first))
         for part, place in zip(parts, whole.split(sizes, axis), strict=True):
             if not layouts.lies_at(part, place):
@@ -114,6 +116,24 @@ class _Walk:
             )
         return lowering.lower(operation, lambda shape, axis: self.destination(node, shape, axis))
 
+    def take(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            with labelled(_kind(operation := self.steps.operations[node])):
+                self.values[node] = self.step(node, operation)
+
+    def take_in_parts(self, prefix: Prefix) -> None:
+        batch, inputs = self.values[prefix.input], dict(self.values)
+        for first in range(0, len(batch), prefix.at_once):
+            images = slice(first, first + prefix.at_once)
+            part = _Walk(self.steps, inputs | {prefix.input: batch[images]}, self.dtype)
+            part.take(prefix.steps)
+            for node in prefix.results:
+                value = part.values[node]
+                if first == 0:
+                    shape, axis = (len(batch), *value.shape[1:]), layouts.dense_axis(value)
+                    self.values[node] = self.destination(node, shape, axis)
+                layouts.copy(value, self.values[node][images])
+
     def output(self, node: Node) -> Tensor:
         """A new tensor with eager's strides."""
         value, result = self.values[node], self.results.get(node)
@@ -140,9 +160,10 @@ class Replay:
 
         def launch_all(*stand_ins: Any) -> tuple[Tensor, ...]:
             walk = _Walk(steps, dict(zip(nodes, stand_ins, strict=True)) | pinned, dtype)
-            for node, operation in steps.operations.items():
-                with labelled(_kind(operation)):
-                    walk.values[node] = walk.step(node, operation)
+            prefix = find_prefix(steps, walk.values)
+            if prefix is not None:
+                walk.take_in_parts(prefix)
+            walk.take([*steps.operations][len(prefix.steps) if prefix else 0 :])
             for index, node in enumerate(steps.outputs):
                 if node not in steps.axis_orders:
                     self._sizes[index] = walk.values[node]

@@ -29,7 +29,8 @@ def reshaped_like(node: Node, values: dict[Node, Any]) -> torch.Size:
     return call_node(node, {source: contiguous} | {other: values[other] for other in others}).shape
 
 
-def _operands(node: Node, operation: Operation | None) -> list[Node]:
+def operands(node: Node, operation: Operation | None) -> list[Node]:
+    """The values that a step reads."""
     if not isinstance(operation, op.Chain):
         return node.all_input_nodes
     found: list[Node] = []
@@ -67,7 +68,7 @@ def steps_of(stretch: Stretch) -> Steps:
 
     # In the order of their last nodes, by when every operand is ready.
     operations = {node: operations[node] for node in members if node in operations}
-    last_reader = {x: node for node, step in operations.items() for x in _operands(node, step)}
+    last_reader = {x: node for node, step in operations.items() for x in operands(node, step)}
     last_uses: dict[Node, list[Node]] = {node: [] for node in operations}
     for value, reader in last_reader.items():
         if value not in outputs:

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from mlfast.ops.dispatch.internals import dict_version, named_layers
 
-_SOURCE = re.compile(r"module((?:\._modules\['[^']+'\])*)(?:\.(\w+)(?:\['(\w+)'\])?)?")
-_OF_DICTIONARIES = {"TYPE_MATCH", "DICT_KEYS_MATCH", "EMPTY_NN_MODULE_HOOKS_DICT"}
-_OF_MODULES = {"TYPE_MATCH", "NOT_PRESENT_IN_GENERIC_DICT"}
+# How a guard names a submodule, one of its attributes or an entry of that, and a part of its class.
+_PATH = r"module((?:\._modules\['[^']+'\])*)"
+_OF_MODULE = re.compile(rf"{_PATH}(?:\.(\w+)(?:\['(\w+)'\])?)?")
+_OF_CLASS = re.compile(rf"type\({_PATH}\)(.*)")
+_BARE_MODULE = nn.Module()
 
 
 def _is_immutable(value: Any) -> bool:
@@ -29,45 +31,55 @@ class Watch:
     def __init__(self, module: nn.Module) -> None:
         self._root = module
         self._modules, self._dictionaries = dict[int, nn.Module](), dict[int, dict[str, Any]]()
-        self._seen = self._look()
-
-    def _look(self) -> tuple[list[int], list[type]]:
-        versions = list(map(dict_version, tuple(self._dictionaries.values())))
-        return versions, list(map(type, tuple(self._modules.values())))
+        self._seen: tuple[list[nn.Module], list[type], list[dict[str, Any]], int] = [], [], [], 0
 
     def has_changed(self) -> bool:
-        """Whether one of those guards might now fail."""
-        return self._look() != self._seen
+        """Whether one of those guards might now fail. Versions only grow, so their sum tells."""
+        modules, classes, dictionaries, versions = self._seen
+        return sum(map(dict_version, dictionaries)) != versions or [*map(type, modules)] != classes
 
-    def _take_over(self, guard: Any) -> bool:
-        if not (source := _SOURCE.fullmatch(guard.name)):
-            return False
-        path, attribute, key = source.groups()
-        modules, dictionaries = [self._root], [vars(self._root)]
+    def _watch(self, dictionary: dict[str, Any]) -> dict[str, Any]:
+        return self._dictionaries.setdefault(id(dictionary), dictionary)
+
+    def _follow(self, path: str) -> nn.Module:
+        """Find a submodule, and watch the way to it."""
+        module = self._root
         for name in re.findall("'([^']+)'", path):
-            dictionaries.append(named_layers(modules[-1]))
-            modules.append(dictionaries[-1][name])
-            dictionaries.append(vars(modules[-1]))
-        value = vars(modules[-1]).get(attribute, self)
+            self._watch(vars(module))
+            module = self._watch(named_layers(module))[name]
+        self._watch(vars(module))
+        return self._modules.setdefault(id(module), module)
+
+    def _covers(self, kind: str, path: str, attribute: str | None, key: str | None) -> bool:
+        module = self._follow(path)
         if attribute is None:
-            is_covered = guard.guard_type in _OF_MODULES
-        elif isinstance(value, dict) and attribute.startswith("_"):
-            dictionaries.append(value)
-            entry = value.get(key, self)  # a segment checks its tensors' layouts for itself
-            is_covered = (
-                guard.guard_type in _OF_DICTIONARIES
-                if key is None
-                else entry is None or isinstance(entry, Tensor)
-            )
-        else:
-            is_covered = key is None and _is_immutable(value)
-        if is_covered:
-            self._modules |= {id(module): module for module in modules}
-            self._dictionaries |= {id(entries): entries for entries in dictionaries}
-        return is_covered
+            return kind in ("TYPE_MATCH", "NOT_PRESENT_IN_GENERIC_DICT")
+        value = vars(module).get(attribute, self)
+        if not (isinstance(value, dict) and attribute in vars(_BARE_MODULE)):
+            return key is None and _is_immutable(value)
+        if key is not None:  # a segment checks its tensors' layouts for itself
+            return isinstance(self._watch(value).get(key, self), (Tensor, type(None)))
+        if kind == "TYPE_MATCH" or attribute.endswith("with_kwargs"):  # those only qualify hooks
+            return not value or kind == "TYPE_MATCH"
+        self._watch(value)
+        return kind in ("DICT_KEYS_MATCH", "EMPTY_NN_MODULE_HOOKS_DICT")
 
     def keeps(self, guards: Sequence[Any]) -> list[bool]:
         """The compiler's `guard_filter_fn`: which of a new graph's guards it must check itself."""
-        kept = [not self._take_over(guard) for guard in guards]
-        self._seen = self._look()
+        kept, class_parts = [], set[tuple[type, str, str]]()
+        for guard in guards:
+            if source := _OF_CLASS.fullmatch(guard.name):  # once for each class is enough
+                part = type(self._follow(source[1])), source[2], guard.guard_type
+                kept.append(part not in class_parts)
+                class_parts.add(part)
+            else:
+                source = _OF_MODULE.fullmatch(guard.name)
+                kept.append(not (source and self._covers(guard.guard_type, *source.groups())))
+        modules, dictionaries = [*self._modules.values()], [*self._dictionaries.values()]
+        self._seen = (
+            modules,
+            [*map(type, modules)],
+            dictionaries,
+            sum(map(dict_version, dictionaries)),
+        )
         return kept

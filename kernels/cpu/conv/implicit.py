@@ -227,7 +227,8 @@ def _split_tasks(problem: Problem, weights: Tensor) -> _Split:
     )
     is_streamed = weights.nbytes > _WEIGHTS_IN_L2
     blocks = ceil_div(problem.pixels, _STREAMING_PIXELS if is_streamed else _BLOCK_PIXELS)
-    if problem.filters > problem.pixels:  # the weights outweigh the inputs: let threads divide them
+    # Threads that keep to their own pixels find their inputs in cache, but each reads all weights.
+    if problem.pixels < min(problem.filters, _BLOCK_PIXELS * threads):
         while blocks * panels % threads and blocks * panels < 8 * threads and 2 * blocks < tiles:
             blocks += 1
         return _Split(problem.pixels, blocks, panels, True)
