@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 from torchvision import models
 
 
@@ -141,3 +142,10 @@ def calibrated(make, shape):
     with torch.no_grad():
         model(torch.randn(4, *shape))
     return model.eval()
+
+
+def flops(model, x):
+    """The arithmetic of one call's convolutions and products, by the textbook methods."""
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model(x)
+    return counter.get_total_flops()

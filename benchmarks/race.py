@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
+from mlfast.cli.timing import PAUSE_SECONDS, take_turn
+
 OURS = "mlfast"
 _ROUNDS = 5
-_TURN_SECONDS = 0.1
-_MOST_HELD, _NEW_SHARE = 20, 0.9
-PAUSE_SECONDS = 0.15  # a thread pool spins after its work, which would slow the next contender
+
 
 
 def same_values(tolerance=1e-4):
@@ -44,15 +44,6 @@ def peak_memory(run):
     return resident_bytes("VmHWM") - before
 
 
-def _turn(run):
-    time.sleep(PAUSE_SECONDS)
-    seconds, end = [], time.perf_counter() + _TURN_SECONDS
-    while (start := time.perf_counter()) < end:
-        run()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
-
-
 class Meter(NamedTuple):
     """How to measure a contender on one kind of device."""
 
@@ -60,7 +51,7 @@ class Meter(NamedTuple):
     peak_memory: Callable
 
 
-CPU = Meter(lambda run: functools.partial(_turn, run), peak_memory)
+CPU = Meter(lambda run: functools.partial(take_turn, run), peak_memory)
 
 
 def first_calls(result_bytes):

@@ -71,3 +71,33 @@ def test_colour_images_get_channels_first(tmp_path):
     ):
         train, _ = datasets.load(datasets.Name.CIFAR10, tmp_path)
     assert torch.equal(train.images[1, 2], pixels[1, :, :, 2] / 255)
+
+
+def tiny_signal_model():
+    return torch.nn.Sequential(torch.nn.Conv1d(2, 8, 3), torch.nn.ReLU(), torch.nn.MaxPool1d(2))
+
+
+def test_bench():
+    with mock.patch.object(importlib.import_module("mlfast.cli.bench"), "_ROUNDS", 1):
+        result = invoke("bench", f"{__name__}:tiny_signal_model", "--batch", 3, "--size", 50)
+    assert result.exit_code == 0
+    assert "on 3x2x50" in result.stdout
+    for name in ("mlfast", "torch", "ONNX Runtime"):
+        assert float(re.search(rf"\n{name} +[\d.]+ ms +[\d.]+x +(\S+)", result.stdout)[1]) < 1e-5
+    assert re.search(r"\d+%  1-D convolutions", result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["no_such_net"], "cannot build no_such_net"),
+        (["nowhere:make"], "cannot build nowhere:make: ModuleNotFoundError"),
+        (["os:getcwd"], "cannot build os:getcwd: TypeError: it gives a str"),
+        (["squeezenet1_1", "--size", "big"], "--size must be like 224"),
+        (["squeezenet1_1", "--size", "2"], r"cannot run squeezenet1_1 on an input of shape \(1, 3, 2"),
+    ],
+)
+def test_bench_fails_in_one_line(arguments, message):
+    result = invoke("bench", *arguments)
+    assert result.exit_code == 1
+    assert re.fullmatch(f"error: {message}.*\n", result.output)

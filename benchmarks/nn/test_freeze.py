@@ -1,6 +1,5 @@
 import copy
 
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -8,6 +7,8 @@ from torch._inductor import config as inductor
 from torchvision import models
 
 import mlfast
+from benchmarks.networks import NETWORKS, calibrated, flops
+from mlfast.cli import peers
 from benchmarks.ops.test_conv import SET_A, fused_onednn
 from benchmarks.race import OURS, race, same_values
 
@@ -16,37 +17,22 @@ def channels_last(value):
     return value.to(memory_format=torch.channels_last)
 
 
-def onnx_runtime(model, x):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    program = torch.onnx.export(model, (x,), dynamo=True, verbose=False)
-    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options)
-    feed = {session.get_inputs()[0].name: x.numpy()}
-    return lambda: session.run(None, feed)[0]
-
-
 def inference_contenders(model, x):
-    frozen, stock, pixels = (
-        mlfast.freeze(model),
-        channels_last(copy.deepcopy(model)),
-        channels_last(x),
-    )
+    """Ours gets the model and the input as they are given. Each peer gets its best layout."""
+    frozen, (stock, pixels) = mlfast.freeze(model), peers.channels_last(model, x)
     compiled = torch.compile(stock)
     with torch.no_grad(), inductor.patch(freezing=True):  # which folds and packs the weights
         compiled(pixels)
-    return {
-        OURS: lambda: frozen(pixels),
-        "ONNX Runtime": onnx_runtime(model, x),
-        "compiled": torch.no_grad()(lambda: compiled(pixels)),
-        "torch NHWC": torch.no_grad()(lambda: stock(pixels)),
-    }
+    contenders = {OURS: lambda: frozen(x), "compiled": lambda: compiled(pixels)}
+    contenders |= peers.eager(model, x) | peers.engines(model, x)
+    return {name: torch.no_grad()(run) for name, run in contenders.items()}
 
 
 @pytest.mark.parametrize("layer", SET_A, ids=str)
 def test_frozen_layer(benchmark, layer):
     conv = nn.Conv2d(layer.channels, layer.filters, 3, padding=1)
     model = nn.Sequential(conv, nn.ReLU(), *[nn.MaxPool2d(2)] * bool(layer.pool)).eval()
-    x = layer.tensors()[0]
+    x = channels_last(layer.tensors()[0])
     contenders = inference_contenders(model, x)
     contenders["fused oneDNN"] = fused_onednn(layer, (x, conv.weight.detach(), conv.bias.detach()))
     race(
@@ -59,18 +45,19 @@ def test_frozen_layer(benchmark, layer):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "make", "batch", "target"),
-    [
-        ("VGG-16 features", lambda: models.vgg16().features, 2, 2.2),
-        ("ResNet-18", models.resnet18, 8, 1.6),
-        ("ResNet-50", models.resnet50, 8, None),
-        ("MobileNetV2", models.mobilenet_v2, 8, None),
-    ],
-)
-def test_frozen_model(benchmark, name, make, batch, target):
-    contenders = inference_contenders(make().eval(), torch.randn(batch, 3, 224, 224))
-    race(benchmark, "frozen", f"frozen {name}, batch {batch}", contenders, target=target)
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("batch", [1, 8])
+def test_frozen_network(benchmark, name, batch):
+    model, x = calibrated(*NETWORKS[name]), torch.randn(batch, *NETWORKS[name][1])
+    race(
+        benchmark,
+        f"frozen, batch {batch}",
+        f"frozen {name}, batch {batch}",
+        inference_contenders(model, x),
+        target={1: 1.2, 8: 1.6}[batch] if name == "ResNet-18" else 1.05,
+        flops=flops(model, x),
+        mean=(f"frozen networks, batch {batch}", {1: 1.35, 8: 1.5}[batch]),
+    )
 
 
 def training_step(model, x, labels):

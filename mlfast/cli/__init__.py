@@ -2,6 +2,7 @@
 
 import typer
 
+from mlfast.cli.bench import bench
 from mlfast.cli.demo import demo
 from mlfast.cli.info import info
 
@@ -11,5 +12,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(bench)
 app.command()(demo)
 app.command()(info)

@@ -90,7 +90,7 @@ def find_prefix(steps: Steps, values: dict[Node, Any]) -> Prefix | None:
         live = (live | {node}) - {*steps.last_uses[node]}
         nbytes = _values(node) * bytes_per_value
         largest, is_wanted = max(largest, nbytes), is_wanted or nbytes > _CACHED_BYTES
-        # What is needed afterwards gets copied, so end where that is one tensor.
+        # End between blocks, where no concatenation is half filled.
         if is_wanted and live - {input} == {node} and _values(node):
             end, results, is_wanted = len(order), [node], False
     if is_wanted and all(map(_values, live)):

@@ -15,7 +15,7 @@ from mlfast.graph import chains, reading
 from mlfast.graph import operations as op
 from mlfast.graph.operations import Operation
 from mlfast.graph.reading import example, is_in_place, is_size, name_of
-from mlfast.ops.dispatch.internals import is_module_state, log_api_usage
+from mlfast.ops.dispatch.internals import IDLE_CALLS, is_module_state
 
 VIEWS = op.View, op.Reshape
 
@@ -45,6 +45,9 @@ def _storages(*nodes: Node) -> set[Any]:
 
 def _simplify(graph: Graph) -> dict[Node, Operation | None]:
     """Read each node. Later uses of a tensor that is changed in place become uses of that change."""
+    for node in reversed(graph.nodes):  # which argument checks leave behind
+        if node.target in (getattr, *IDLE_CALLS) and not node.users:
+            graph.erase_node(node)
     reading.unwrap_own_ops(graph)
     unreliable = {id(example(node)) for node in graph.nodes if reading.changes_layout(node)}
     operations: dict[Node, Operation | None] = {}
@@ -93,7 +96,7 @@ def stretches(graph: Graph) -> list[Stretch]:
     operations, state, found = _simplify(graph), module_state(graph), [Stretch()]
     for node in list(graph.nodes):
         operation, stretch = operations[node], found[-1]
-        if node.op in ("placeholder", "get_attr") or node.target is log_api_usage:
+        if node.op in ("placeholder", "get_attr"):
             continue
         is_aside = node in state or (_is_count(node) and operation is None)
         if is_aside and stretch.reads.isdisjoint(_storages(*node.all_input_nodes)):

@@ -1,5 +1,6 @@
 """Records all launches of a segment for inputs of one size, so that they replay from one arena."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,8 +35,9 @@ def _kind(operation: op.Operation) -> str:
         return _KINDS.get(type(conv), "norms, gates and activations")
     _, channels, *kernel = example(conv.weight).shape
     *_, groups, output_padding = conv.options
+    size = "1-D" if conv.axes == 1 else "x".join(map(str, kernel))
     kind = "" if groups == 1 else "depthwise " if channels == 1 else "grouped "
-    return f"{'×'.join(map(str, kernel))} {kind}{'transposed ' * (output_padding is not None)}convolutions"
+    return f"{size} {kind}{'transposed ' * (output_padding is not None)}convolutions"
 
 
 class _Walk:
@@ -45,9 +47,12 @@ class _Walk:
         self.steps, self.values, self.dtype = steps, values, dtype
         self.slots, self.wholes = find_slots(steps), dict[Node, Tensor]()
         self.results = dict[Node, Tensor]()
+        self.given = dict[Node, lowering.Destination]()  # by the walk that this is a part of
 
     def destination(self, node: Node, shape: Sequence[int], axis: int) -> Tensor:
         """Where a step puts its result, which has dense channels along this axis from the end."""
+        if node in self.given:
+            return self.given[node](shape, axis)
         if (slot := self.slots.get(node)) and axis == 1 - len(shape):
             if slot.whole not in self.wholes:
                 whole_shape = shape[0], slot.channels, *shape[2:]
@@ -123,16 +128,21 @@ class _Walk:
 
     def take_in_parts(self, prefix: Prefix) -> None:
         batch, inputs = self.values[prefix.input], dict(self.values)
+
+        def place(images: slice, node: Node, shape: Sequence[int], axis: int) -> Tensor:
+            if node not in self.values:
+                self.values[node] = self.destination(node, (len(batch), *shape[1:]), axis)
+            return self.values[node][images]
+
         for first in range(0, len(batch), prefix.at_once):
             images = slice(first, first + prefix.at_once)
             part = _Walk(self.steps, inputs | {prefix.input: batch[images]}, self.dtype)
+            part.given = {x: functools.partial(place, images, x) for x in prefix.results}
             part.take(prefix.steps)
-            for node in prefix.results:
-                value = part.values[node]
-                if first == 0:
-                    shape, axis = (len(batch), *value.shape[1:]), layouts.dense_axis(value)
-                    self.values[node] = self.destination(node, shape, axis)
-                layouts.copy(value, self.values[node][images])
+            for node, value in ((x, part.values[x]) for x in prefix.results):
+                target = place(images, node, value.shape, layouts.dense_axis(value))
+                if not layouts.lies_at(value, target):
+                    layouts.copy(value, target)
 
     def output(self, node: Node) -> Tensor:
         """A new tensor with eager's strides."""

@@ -20,6 +20,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 #: Where `freeze` keeps what it has captured of a module.
 CAPTURE = "_mlfast_capture"
+_CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
 
 
 class Mixin:
@@ -57,8 +58,8 @@ def _class_for(module: nn.Module, base: type) -> type:
 
 
 def keeps_its_class(module: nn.Module) -> bool:
-    """Whether `module` is of a kind that manages its own class, which nothing can be mixed into."""
-    return isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule))
+    """Whether `module` manages its own class, or only holds others, so that nothing is mixed in."""
+    return isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule, *_CONTAINERS))
 
 
 def mix_in(mixin: type, module: nn.Module) -> None:

@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import ParametrizationList
 
 from mlfast.graph.capture import Capture
 from mlfast.graph.weights import Weights
 from mlfast.nn.cloning import CAPTURE, Mixin, Model, clone, keeps_its_class, mix_in
 from mlfast.nn.fuse import FastConv, has_stock_convolution
 from mlfast.ops.dispatch.backends import has_open_sizes
-from mlfast.ops.dispatch.internals import has_global_hooks, is_transformed
+from mlfast.ops.dispatch.internals import has_dispatch_modes, has_global_hooks, is_transformed
 
 
 class Frozen(Mixin):
@@ -26,10 +25,10 @@ class Frozen(Mixin):
         return self
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         capture = vars(self).get(CAPTURE)  # a slice of a frozen Sequential has none
-        if capture is None or is_transformed() or has_global_hooks() or _is_autocast():
+        if capture is None or _needs_own_operations(args):
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         return capture.run(self.original_class.forward, self, args, kwargs)
 
@@ -42,8 +41,16 @@ class FrozenConv(Frozen, FastConv):
         return super().is_ours(input) and has_open_sizes(input)
 
 
-def _is_autocast() -> bool:
-    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+def _needs_own_operations(args: tuple[Any, ...]) -> bool:
+    """Whether something watches, traces or casts each operation of this call."""
+    return (
+        is_transformed()
+        or has_global_hooks()
+        or has_dispatch_modes()
+        or torch.is_autocast_enabled("cpu")
+        or torch.is_autocast_enabled("cuda")
+        or any(isinstance(argument, torch.fx.Proxy) for argument in args)
+    )
 
 
 def _private(tensor: Tensor) -> Tensor:
@@ -72,10 +79,7 @@ def freeze(model: Model) -> Model:
     for module in frozen.modules():
         fewest_axes = 2 if module is frozen else 3  # a lone dense layer is not worth a graph
         has_product = any(parameter.ndim >= fewest_axes for parameter in module.parameters())
-        is_container = type(module).forward is nn.Module.forward or isinstance(
-            module, ParametrizationList
-        )
-        if (has_product or module is frozen) and not (is_container or keeps_its_class(module)):
+        if (has_product or module is frozen) and not keeps_its_class(module):
             mix_in(FrozenConv if has_stock_convolution(module) else Frozen, module)
             vars(module)[CAPTURE] = Capture(weights) if has_product else None
     return frozen

@@ -1,13 +1,21 @@
+import collections
+import copy
 import math
+import types
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
+from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models.resnet import BasicBlock
 
-from mlfast import freeze, fusion_report
-from mlfast.models import CNN
+import mlfast
+from mlfast import freeze, fuse, fusion_report
+from mlfast.graph import backend, lowering, weights
+from mlfast.models import CNN, transfer
 from tests.accuracy import assert_identical, assert_near
 from tests.backends import launches
 from tests.nn.networks import Tricky, UNet, with_trained_norms
@@ -15,8 +23,9 @@ from tests.nn.networks import Tricky, UNet, with_trained_norms
 
 def test_folds_a_residual_block_and_packs_its_weights_once():
     model, x = with_trained_norms(BasicBlock(64, 64)).eval(), torch.randn(4, 64, 32, 32)
+    x = x.to(memory_format=torch.channels_last)
     frozen = freeze(model)
-    assert "nothing yet" in fusion_report(frozen)[""]
+    assert "nothing yet" in fusion_report(frozen)["conv1"]
     frozen(x)
     with launches() as names:
         assert_near(frozen(x), model(x))
@@ -32,16 +41,22 @@ def test_folds_a_residual_block_and_packs_its_weights_once():
     [
         ("functional", "a", "conv + BatchNorm + add + ReLU + pool"),
         ("functional", "b", "conv + ReLU + pool"),
-        ("second_consumer", "a", "conv"),
-        ("data_dependent", "", "keeps its forward: it cannot be traced (TraceError"),
-        ("isinstance", "", "keeps its forward: its traced graph does other operations"),
-        ("counts_calls", "", "keeps its forward: its forward changes the module"),
+        ("second_consumer", "a", "conv alone: its result is used more than once"),
+        ("overlapping_pool", "a", "conv + ReLU"),
+        ("data_dependent", "", "keeps its forward: torch.compile cannot follow it"),
+        ("data_dependent", "a", "conv alone: its result is returned"),
+        (
+            "data_dependent",
+            "b",
+            "nothing yet: no captured graph has run it, so call the model first",
+        ),
+        ("writes_through_a_view", "a", "conv alone: its result is used more than once"),
     ],
 )
 def test_report(case, path, note):
     frozen = freeze(Tricky(case))
     frozen(torch.randn(1, 8, 8, 8))
-    assert fusion_report(frozen)[path].split(": symbolically")[0] == note
+    assert fusion_report(frozen)[path].split(" (")[0] == note
 
 
 def test_is_a_snapshot_in_evaluation_mode():
@@ -93,14 +108,212 @@ def test_first_calls_from_several_threads_in_inference_mode():
     assert_identical(results[-2], frozen(x))
 
 
-def test_python_randomness_keeps_the_forward():
-    frozen = freeze(Tricky("python_random"))
-    frozen(torch.randn(1, 8, 8, 8))
-    assert fusion_report(frozen)[""].endswith("is random")
-
-
 def test_output_layout_follows_each_input():
     model, x = nn.Conv2d(8, 8, 3), torch.randn(2, 8, 12, 12)
     frozen = freeze(model)
     for batch in (x.to(memory_format=torch.channels_last), x[:, :, 1:], x):
         assert frozen(batch).stride() == model(batch).stride()
+
+
+def small():
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Identity(), nn.ReLU(), nn.Conv2d(8, 4, 1)
+    return with_trained_norms(nn.Sequential(*layers)).eval()
+
+
+def images(side=8):
+    return torch.randn(2, 3, side, side)
+
+
+class Wrapped(nn.Module):
+    """`small` under a forward of the test's, which takes the module and the input."""
+
+    def __init__(self, forward, **attributes):
+        super().__init__()
+        self.body, self.run = small(), forward
+        vars(self).update(attributes)
+
+    def forward(self, x):
+        return self.run(self, x)
+
+
+def _remember(self, x):
+    self.recent.frames.append(self.body(x).mean((2, 3)))
+    return sum(self.recent.frames)
+
+
+FORWARDS = {
+    "size in a dict": lambda: Wrapped(lambda s, x: s.body(x) / {8: 1, 9: 4}.get(x.shape[-1], 2)),
+    "bounded deque": lambda: Wrapped(
+        _remember, recent=types.SimpleNamespace(frames=collections.deque(maxlen=2))
+    ),
+    "own generator": lambda: Wrapped(
+        lambda s, x: s.body(x) + torch.rand(1, generator=s.noise),
+        noise=torch.Generator().manual_seed(3),
+    ),
+    "as_strided": lambda: Wrapped(lambda s, x: s.body(x).as_strided((5, 3), (7, 2), 1)),
+    "strides": lambda: Wrapped(lambda s, x: (y := s.body(x)) * y.stride(1)),
+    "noisy weight": lambda: Wrapped(
+        lambda s, x: torch.conv2d(x, s.body[0].weight + torch.randn(8, 3, 3, 3))
+    ),
+    "changed shape": lambda: Wrapped(lambda s, x: s.body(x).transpose_(1, 2).unsqueeze_(0).relu()),
+    "changed input": lambda: Wrapped(lambda s, x: s.body(x.relu_()) + s.body(x.mul_(2))),
+}
+
+
+@pytest.mark.parametrize("name", FORWARDS)
+def test_is_the_same_function_whatever_forward_does(name):
+    torch.manual_seed(0)
+    model = FORWARDS[name]()
+    torch.manual_seed(0)
+    frozen = freeze(FORWARDS[name]())
+    for side in (8, 8, 9, 8):
+        inputs, outputs = [x := images(side), x.clone()], []
+        for network, x in zip((frozen, model), inputs, strict=True):
+            torch.manual_seed(int(x.abs().sum()))
+            with launches() as names, torch.no_grad():
+                outputs.append(network(x))
+            assert bool(names) == (network is frozen)
+        assert_near(*outputs)
+        assert_identical(*inputs)
+
+
+def test_side_effects_happen_and_nested_settings_are_seen():
+    def forward(self, x):
+        self.log.last = self.body(x)
+        return self.log.last / self.settings["softness"][0]
+
+    frozen = freeze(Wrapped(forward, log=types.SimpleNamespace(), settings={"softness": [1.0]}))
+    for softness in (1.0, 4.0, 0.5):
+        frozen.settings["softness"][0] = softness
+        assert_near(frozen(images()) * softness, frozen.log.last)
+        assert type(frozen.log.last) is torch.Tensor
+
+
+def _step(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.Adam(model.parameters(), lr=0.1, fused=True).step()
+
+
+CHANGES = {
+    "data": lambda model: model[0].weight.data.mul_(2),
+    "statistics": lambda model: model[1].running_mean.data.add_(1),
+    "fused optimiser": _step,
+    "NumPy": lambda model: model[0].weight.detach().numpy().fill(0.5),
+    "new data": lambda model: setattr(model[4].bias, "data", torch.ones(4)),
+    "view of the data": lambda model: setattr(model[0].weight, "data", model[0].weight.data.mT),
+    "stride": lambda model: setattr(model[0], "stride", (2, 2)),
+    "layer": lambda model: model.append(nn.Sigmoid()),
+    "class": lambda model: setattr(model[3], "__class__", nn.SiLU),
+    "training": lambda model: model[1].train(),
+    "pruning": lambda model: prune.l1_unstructured(model[0], "weight", 0.5),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_every_change_is_seen(name):
+    model, x = small(), images()
+    frozen = freeze(model)
+    before = frozen(x)
+    for network in (frozen, model):
+        CHANGES[name](network)
+    assert_near(frozen(x), model(x))
+    assert not torch.equal(frozen(x), before)
+
+
+def test_writes_to_memory_that_was_shared_before_the_first_call_are_seen():
+    model, x = small(), images()
+    frozen = freeze(model)
+    arrays = [network[0].weight.detach().numpy() for network in (frozen, model)]
+    frozen(x)
+    for array in arrays:
+        array *= 2
+    assert_near(frozen(x), model(x))
+
+
+def test_graphs_share_packed_weights_and_further_sizes_need_none():
+    frozen = freeze(parametrized := small())
+    parametrizations.weight_norm(frozen[0]), parametrizations.weight_norm(parametrized[0])
+    frozen.requires_grad_(False)
+    frozen(images(40)[:1])
+    with (
+        mock.patch.object(weights.Pin, "__init__", side_effect=AssertionError),
+        mock.patch.object(backend, "steps_of", wraps=backend.steps_of) as compiling,
+    ):
+        for side in (41, 200, 6, 90):  # across the sizes at which torch changes its own algorithm
+            assert_near(frozen(x := images(side)[:1]), parametrized(x))
+    assert compiling.call_count == 1  # one graph, and that in one segment
+
+
+@pytest.mark.parametrize("first", [lambda model: model, fuse])
+@pytest.mark.parametrize("rewrite", [freeze, fuse])
+def test_parametrized_and_pruned_layers(first, rewrite):
+    model, x = first(small()), images()
+    parametrizations.weight_norm(model[0]), prune.l1_unstructured(model[4], "weight", 0.5)
+    rewritten = rewrite(model)
+    assert_near(rewritten(x), model(x))
+    assert all(note.startswith("conv") for note in fusion_report(rewritten).values())
+    nn.utils.parametrize.remove_parametrizations(rewritten[0], "weight")
+    assert_near(rewritten(x), model(x))
+
+
+def test_fuse_goes_on_sharing_buffers_after_a_cast():
+    model = small()
+    fused = fuse(model).double().train()
+    fused(images().double() + 5)
+    assert fused[1].running_mean is model[1].running_mean
+    assert model.float()[1].running_var is fused[1].running_var
+
+
+def test_many_models_of_one_class_are_all_captured():
+    for filters in range(1, 27):
+        frozen = freeze(nn.Conv1d(1, filters, 1))
+        frozen(torch.ones(1, 1, 2))
+        assert fusion_report(frozen) == {"": "conv alone: its result is returned"}
+
+
+def test_bad_input_gets_torchs_error_and_spoils_nothing():
+    frozen = freeze(small())
+    with pytest.raises(RuntimeError, match="to have 3 channels, but got 5"):
+        frozen(torch.randn(1, 5, 8, 8))
+    frozen(images())
+    assert fusion_report(frozen)["0"] == "conv + BatchNorm + ReLU"
+
+
+@pytest.mark.parametrize(("module", "name"), [(backend, "steps_of"), (lowering, "lower")])
+def test_a_failure_of_our_own_raises(module, name):
+    with (
+        mock.patch.object(module, name, side_effect=ZeroDivisionError("our bug")),
+        pytest.raises(Exception, match="our bug"),
+    ):
+        freeze(small())(images())
+
+
+def test_reference_back_end_runs_no_kernel_and_results_belong_to_the_caller():
+    frozen, x = freeze(small()), images()
+    first = frozen(x)
+    kept = first.clone()
+    frozen(-x)
+    with mlfast.use_backend("reference"), launches() as names:
+        assert_near(first, frozen(x))
+    assert_identical(first, kept)
+    assert not names
+
+
+def test_transfer_model_fuses_fully():
+    body = nn.Sequential(small(), nn.ReLU(), nn.Flatten(), nn.Linear(144, 5))
+    model, x = transfer(copy.deepcopy(body), 2).eval(), images()
+    frozen = freeze(model)
+    assert_near(frozen(x), model(x))
+    assert [*fusion_report(frozen).values()][:2] == ["conv + BatchNorm + ReLU", "conv + ReLU"]
+
+
+def test_tracers_and_counters_see_the_models_own_operations():
+    model, x = small(), images()
+    frozen, counts = freeze(model), []
+    for network in (frozen, model):
+        with FlopCounterMode(display=False) as counter:
+            network(x)
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+    assert_near(torch.jit.trace(frozen, x)(-x), model(-x))

@@ -39,14 +39,16 @@ def test_real_architectures(name):
 
     with launches() as names:
         actual = output_and_gradients(fuse(model))
-    assert names or name == "MobileNetV2"
+    assert names
     assert_near(actual, output_and_gradients(model), DEPTH_SLACK * 100)
 
     frozen, expected = freeze(model), model.eval()(x)
     assert_near(frozen(x.detach()), expected, DEPTH_SLACK)
     assert_near(*(torch.autograd.grad(y.sum(), x) for y in (frozen(x), expected)), DEPTH_SLACK)
     assert_near(frozen.float()(x.detach().float()), expected)
-    assert not [note for note in fusion_report(frozen).values() if not note.startswith("conv")]
+    assert not [
+        note for note in fusion_report(frozen).values() if not note.startswith(("conv", "linear"))
+    ]
 
 
 @both

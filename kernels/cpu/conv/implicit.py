@@ -34,12 +34,12 @@ from mlfast.kernels.cpu.simd import Vector, broadcast, lanes
 from mlfast.kernels.cpu.target import CACHE_LINE, VECTOR_REGISTERS, lane_count
 from mlfast.kernels.cpu.team import share_of
 from mlfast.kernels.cpu.threads import launch
-from mlfast.kernels.cpu.view import View, address, item_bytes, prefetch, vectors
+from mlfast.kernels.cpu.view import View, address, item_bytes, vectors
 
-_DEPTH = 128  # of one product: a panel this deep stays in L1, and a float32 sum keeps its digits
-_BLOCK_PIXELS = 48  # their sums stay in L1 beside the panel
+_DEPTH = 512  # of one product, over which a float32 sum keeps its digits
+_BLOCK_PIXELS = 96  # their inputs stay in L2 while each panel has its turn
 _STREAMING_PIXELS = 192  # where each block must fetch the weights anew
-_WEIGHTS_IN_L2 = 1 << 19  # bytes
+_WEIGHTS_IN_L2 = 1 << 17  # bytes, that stay there beside the images
 _NARROW = 16  # channels, below which the taps of a kernel row are worth joining into one
 
 
@@ -112,12 +112,6 @@ def _pixels_of(images: View, first: int, count: int) -> View:
 
 
 @jit
-def _fetch_pixels(pixels: View) -> None:
-    for pixel in range(len(pixels)):
-        prefetch(pixels[pixel])
-
-
-@jit
 def _finish_tile(sums: View, sink: Sink, first: int, like: Vector) -> None:
     done = 0
     while done < len(sums):
@@ -147,12 +141,6 @@ def _multiply_panel(
             is_last = tap + taps_at_once >= taps and channel + depth >= channels
             while top < count:
                 end = top + tile_height(len(sums) - top)
-                if is_last:
-                    _fetch_pixels(vectors(_pixels_of(sink.out, first + top, end - top), len(like)))
-                    if len(sink.residual) > 0:
-                        _fetch_pixels(
-                            vectors(_pixels_of(sink.residual, first + top, end - top), len(like))
-                        )
                 lefts = Gathered(
                     buffers.addresses[tap:, top:], buffers.zeros, start + channel, upcoming
                 )
@@ -228,7 +216,7 @@ def _split_tasks(problem: Problem, weights: Tensor) -> _Split:
     is_streamed = weights.nbytes > _WEIGHTS_IN_L2
     blocks = ceil_div(problem.pixels, _STREAMING_PIXELS if is_streamed else _BLOCK_PIXELS)
     # Threads that keep to their own pixels find their inputs in cache, but each reads all weights.
-    if problem.pixels < min(problem.filters, _BLOCK_PIXELS * threads):
+    if problem.pixels < min(problem.filters, _BLOCK_PIXELS // 2 * threads):
         while blocks * panels % threads and blocks * panels < 8 * threads and 2 * blocks < tiles:
             blocks += 1
         return _Split(problem.pixels, blocks, panels, True)

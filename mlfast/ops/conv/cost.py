@@ -1,14 +1,13 @@
 """Predicts whether the CPU kernels or torch will be faster on a call, on this many threads."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from mlfast.kernels.convolution import Problem, phases
-from mlfast.kernels.epilogue import Pool
 from mlfast.kernels.sizes import ceil_div
-from mlfast.ops.conv.arguments import Options
+from mlfast.ops.conv.arguments import Geometry
 from mlfast.ops.dispatch.internals import constant_when_compiled
 
 if TYPE_CHECKING:
@@ -19,13 +18,6 @@ TORCH_FORWARD, TORCH_INPUT, TORCH_WEIGHT = "torch", "torch input gradient", "tor
 _FEWEST_PRODUCTS = 1 << 19  # with fewer, no gain could repay compiling a kernel
 _FLOAT64_SLOWDOWN = 3  # torch has no fast float64 convolution
 _MARGIN = 1.1  # in doubt, torch
-
-
-class Passes(NamedTuple):
-    """The gradients that a call needs."""
-
-    for_input: bool
-    for_weight: bool
 
 
 def torch_work(problem: Problem, setting: "Setting") -> dict[str, float]:
@@ -46,27 +38,29 @@ def torch_work(problem: Problem, setting: "Setting") -> dict[str, float]:
 
 @constant_when_compiled
 def kernels_win(
-    options: Options,
+    options: tuple[Any, ...],
     dtype: torch.dtype,
     input: Sequence[int],
     weight: Sequence[int],
     is_planar: bool,
-    passes: Passes,
+    is_masked: bool,
+    for_input: bool,
+    for_weight: bool,
 ) -> bool:
-    """For tensors of these shapes, which have four axes."""
-    problem = options.geometry.problem(dtype, input, weight)
+    """For a `Geometry`, these shapes of four axes, and the gradients that are needed."""
+    geometry = Geometry(*options)
+    problem = geometry.problem(dtype, input, weight)
     if problem.pixels * problem.weights < _FEWEST_PRODUCTS:
         return False
     from mlfast.kernels.cpu.conv import choice
 
-    threads, is_masked = torch.get_num_threads(), options.relu and any(passes)
-    setting = choice.Setting(is_planar, is_masked or options.pool != Pool.NONE, packs_weight=True)
+    threads, setting = torch.get_num_threads(), choice.Setting(is_planar, is_masked, True)
     # A transposed layer's forward pass is its problem's input gradient, and the other way round.
-    needs = [True, passes.for_input][:: -1 if options.geometry.is_transposed else 1]
+    needs = [True, for_input][:: -1 if geometry.is_transposed else 1]
     candidates = [
         (needs[0], TORCH_FORWARD, choice.FORWARD, [problem]),
         (needs[1], TORCH_INPUT, choice.FORWARD, [phase.problem for phase in phases(problem)]),
-        (passes.for_weight, TORCH_WEIGHT, choice.GRADIENT, [problem]),
+        (for_weight, TORCH_WEIGHT, choice.GRADIENT, [problem]),
     ]
     ours = theirs = 0.0
     for is_needed, name, algorithms, parts in candidates:

@@ -1,5 +1,6 @@
 """Plans a checked convolution: for our kernels on either device, or for torch."""
 
+import operator
 from typing import Any
 
 from torch import Tensor
@@ -64,8 +65,14 @@ def _cpu_kernels_win(tensors: Tensors, options: Options) -> bool:
         return True
     shapes = image_shape(input, options.axes), image_shape(weight, options.axes)
     is_planar = options.axes == 1 or (input.stride(-3) != 1 and weight.stride(1) != 1)
-    passes = cost.Passes(needs_gradient(input), needs_gradient(*tensors[1:3]))
-    return cost.kernels_win(options, input.dtype, *shapes, bool(is_planar), passes)
+    needs = needs_gradient(input), needs_gradient(*tensors[1:3])
+    is_masked = options.pool != Pool.NONE or (options.relu and any(needs))
+    # The compiler passes on only plain tuples, and `index` makes it fix an option's value.
+    geometry = tuple(
+        tuple(map(operator.index, x)) if isinstance(x, tuple) else operator.index(x)
+        for x in options.geometry
+    )
+    return cost.kernels_win(geometry, input.dtype, *shapes, bool(is_planar), is_masked, *needs)
 
 
 def _choose_backend(tensors: Tensors, options: Options) -> str | None:
