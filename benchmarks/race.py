@@ -16,7 +16,7 @@ from mlfast.cli.timing import PAUSE_SECONDS, take_turn
 
 OURS = "mlfast"
 _ROUNDS = 5
-
+_MOST_HELD, _NEW_SHARE = 20, 0.9
 
 
 def same_values(tolerance=1e-4):

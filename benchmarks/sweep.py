@@ -18,8 +18,8 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from benchmarks.race import peak_memory
-from mlfast.cli.timing import PAUSE_SECONDS
 from benchmarks.sweep_cases import CASES, ESTIMATORS
+from mlfast.cli.timing import PAUSE_SECONDS
 from mlfast.kernels.cpu.program import BETWEEN_SIGNALS, Program
 from mlfast.kernels.sizes import ceil_div
 

@@ -94,7 +94,10 @@ def test_bench():
         (["nowhere:make"], "cannot build nowhere:make: ModuleNotFoundError"),
         (["os:getcwd"], "cannot build os:getcwd: TypeError: it gives a str"),
         (["squeezenet1_1", "--size", "big"], "--size must be like 224"),
-        (["squeezenet1_1", "--size", "2"], r"cannot run squeezenet1_1 on an input of shape \(1, 3, 2"),
+        (
+            ["squeezenet1_1", "--size", "2"],
+            r"cannot run squeezenet1_1 on an input of shape \(1, 3, 2",
+        ),
     ],
 )
 def test_bench_fails_in_one_line(arguments, message):

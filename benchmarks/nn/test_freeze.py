@@ -8,9 +8,9 @@ from torchvision import models
 
 import mlfast
 from benchmarks.networks import NETWORKS, calibrated, flops
-from mlfast.cli import peers
 from benchmarks.ops.test_conv import SET_A, fused_onednn
 from benchmarks.race import OURS, race, same_values
+from mlfast.cli import peers
 
 
 def channels_last(value):

@@ -55,7 +55,9 @@ _ENGINES = {"onnxruntime": ("ONNX Runtime", _onnx_runtime), "openvino": ("OpenVI
 
 def engines(model: nn.Module, x: Tensor) -> dict[str, Run]:
     """Those that are installed, on the model as torch exports it to ONNX."""
-    installed = [engine for package, engine in _ENGINES.items() if importlib.util.find_spec(package)]
+    installed = [
+        engine for package, engine in _ENGINES.items() if importlib.util.find_spec(package)
+    ]
     if not installed:
         return {}
     program: Any = torch.onnx.export(model, (x,), dynamo=True, verbose=False)
