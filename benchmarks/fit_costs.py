@@ -4,7 +4,8 @@ It times every algorithm and torch on random layers, on one thread and on all, a
 rates by non-negative least squares of the relative error. Run it once for each vector width:
 
     python -m benchmarks.fit_costs
-    MLFAST_VECTOR_BITS=256 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2 python -m benchmarks.fit_costs
+    export MLFAST_VECTOR_BITS=256 ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2
+    python -m benchmarks.fit_costs
 """
 
 import argparse
@@ -72,7 +73,7 @@ def nanoseconds(run):
 def our_pass(algorithm, problem, setting, x, weight, out):
     """A recording of one algorithm's pass, ready to call."""
     images, rows, columns, filters = pixels(out).shape
-    mask = torch.ones(images * setting.is_masked, rows, columns, -(-filters // 16) * 16).byte()
+    mask = torch.ones(images * setting.is_masked, rows, columns, filters).byte()
 
     def keep(_, pack):
         with recording_into(None):

@@ -1,5 +1,6 @@
 """The description of a convolution, for ops and kernels of every device alike."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
@@ -58,34 +59,44 @@ class Phase(NamedTuple):
     taps: tuple[slice, slice]
 
 
-def _axis_phases(problem: Problem, axis: int) -> Iterator[tuple[int, int, int, int, slice, slice]]:
-    """Along one axis: each phase's outputs, taps, padding and dilation, and the two slices."""
+class _AxisPhase(NamedTuple):
+    length: int
+    kernel: int
+    padding: int
+    dilation: int
+    outputs: slice
+    taps: slice
+
+
+def _axis_phases(problem: Problem, axis: int) -> Iterator[_AxisPhase]:
     stride, padding, dilation = problem.stride[axis], problem.padding[axis], problem.dilation[axis]
     step, kernel = stride // math.gcd(stride, dilation), problem.kernel[axis]
     for start in range(min(stride, problem.size[axis])):
         taps = [tap for tap in range(kernel) if (tap * dilation - padding - start) % stride == 0]
-        before = (taps[-1] * dilation - padding - start) // stride if taps else 0
-        length, first = ceil_div(problem.size[axis] - start, stride), taps[0] if taps else kernel
-        cuts = slice(start, None, stride), slice(first, None, step)
-        yield length, len(taps), before, step * dilation // stride, *cuts
+        yield _AxisPhase(
+            length=ceil_div(problem.size[axis] - start, stride),
+            kernel=len(taps),
+            padding=(taps[-1] * dilation - padding - start) // stride if taps else 0,
+            dilation=step * dilation // stride,
+            outputs=slice(start, None, stride),
+            taps=slice(taps[0] if taps else kernel, None, step),
+        )
 
 
 def phases(problem: Problem) -> list[Phase]:
     """The transpose of `problem`, from its outputs back to its inputs, as plain convolutions."""
     found = []
-    for vertical in _axis_phases(problem, 0):
-        for horizontal in _axis_phases(problem, 1):
-            size, kernel, padding, dilation, outputs, taps = zip(vertical, horizontal, strict=True)
-            phase = problem._replace(
-                channels=problem.filters,
-                filters=problem.channels,
-                size=problem.out_size,
-                out_size=size,
-                kernel=kernel,
-                stride=(1, 1),
-                padding=padding,
-                dilation=dilation,
-                is_mirrored=True,
-            )
-            found.append(Phase(phase, outputs, taps))
+    for down, across in itertools.product(_axis_phases(problem, 0), _axis_phases(problem, 1)):
+        phase = problem._replace(
+            channels=problem.filters,
+            filters=problem.channels,
+            size=problem.out_size,
+            out_size=(down.length, across.length),
+            kernel=(down.kernel, across.kernel),
+            stride=(1, 1),
+            padding=(down.padding, across.padding),
+            dilation=(down.dilation, across.dilation),
+            is_mirrored=True,
+        )
+        found.append(Phase(phase, (down.outputs, across.outputs), (down.taps, across.taps)))
     return found

@@ -12,7 +12,7 @@ _RELEASE_THREADS = 1  # omp_pause_soft, which keeps the thread count
 #: torch's own library, through which its OpenMP runtime is found too.
 torch_cpu = ctypes.CDLL(str(next(Path(torch.__file__).with_name("lib").glob("*torch_cpu.*"))))
 
-#: Held while a plan is made or a kernel is compiled, which takes Python's, Numba's and LLVM's locks.
+#: Held while planning or compiling, which takes Python's, Numba's and LLVM's locks.
 preparing = threading.RLock()
 
 

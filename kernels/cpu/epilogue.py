@@ -40,8 +40,9 @@ def make_finish(
     dtype: torch.dtype, epilogue: Epilogue, scale: Tensor | None, bias: Tensor | None
 ) -> Finish:
     """`scale` and `bias` are contiguous."""
-    lines = (absent(dtype, 1) if line is None else line for line in (scale, bias))
-    return Finish(*lines, epilogue.activation, epilogue.merge)
+    none = absent(dtype, 1)
+    scale, bias = none if scale is None else scale, none if bias is None else bias
+    return Finish(scale, bias, epilogue.activation, epilogue.merge)
 
 
 @jit

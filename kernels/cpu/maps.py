@@ -21,7 +21,7 @@ def has_dense_channels(images: Tensor) -> bool:
 
 
 def as_long_rows(*operands: Tensor, joins_images: bool = True) -> list[Tensor]:
-    """View operands of one shape with rows as long as all their strides allow. Some may be empty."""
+    """View operands of one shape with rows as long as their strides allow. Some may be empty."""
     present = [operand for operand in operands if operand.numel() > 0]
     images, rows, columns, _ = present[0].shape
     step = 1 if columns == 1 else 2

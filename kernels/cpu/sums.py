@@ -56,7 +56,7 @@ def _sum_share(task: int, images: View, shares: View) -> None:
 
 
 def sum_pixels(images: Tensor, out: Tensor, factor: float = 1.0) -> None:
-    """Fill `out`, (images, channels) or (1, channels), with `factor` times the sum of their pixels."""
+    """Fill `out`, (images, channels) or (1, channels), with `factor` times their pixels' sum."""
     (images,) = as_long_rows(images, joins_images=len(out) == 1)
     count, rows, columns, channels = images.shape
     wanted = min(2 * ceil_div(rows * columns, 2 * _SHARE_PIXELS), _MOST_SHARES, rows * columns)

@@ -68,7 +68,7 @@ def _image_operands(node: Node, operation: op.Operation | None) -> list[Node] | 
 
 
 def find_prefix(steps: Steps, values: dict[Node, Any]) -> Prefix | None:
-    """For these inputs. None if nothing is to be gained, or if weights would be packed each time."""
+    """For these inputs. None if nothing is gained, or if weights would be packed each time."""
     tensors = [node for node, value in values.items() if isinstance(value, Tensor)]
     if len(tensors) != 1 or values[tensors[0]].ndim < 2:
         return None
@@ -95,8 +95,6 @@ def find_prefix(steps: Steps, values: dict[Node, Any]) -> Prefix | None:
             end, results, is_wanted = len(order), [node], False
     if is_wanted and all(map(_values, live)):
         end, results = len(order), [node for node in order if node in live]
-    images = len(batch)
-    at_once = 2 * max(
-        int(_CACHED_BYTES * images / (largest or 1)) // 2, ceil_div(images, 2 * _MOST_PARTS)
-    )
-    return Prefix(order[:end], input, results, at_once) if end and at_once < images else None
+    fitting = int(_CACHED_BYTES * len(batch) / (largest or 1))
+    at_once = 2 * max(fitting // 2, ceil_div(len(batch), 2 * _MOST_PARTS))  # even for most machines
+    return Prefix(order[:end], input, results, at_once) if end and at_once < len(batch) else None

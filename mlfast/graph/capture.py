@@ -88,7 +88,7 @@ class Capture:
             _private_call(),
             backend=functools.partial(compile_graph, weights=self.weights),
             fullgraph=True,
-            options=watch and {"guard_filter_fn": watch.keeps},
+            options={"guard_filter_fn": watch.keeps} if watch else None,
         )
         self._compiled, self._watch = compiler_settings(**_SETTINGS)(compiled), watch
 

@@ -59,7 +59,7 @@ class Derived:
 def fold(
     graph: fx.Graph, state: set[fx.Node], readers: set[fx.Node], weights: Weights
 ) -> set[fx.Node]:
-    """Replace what only `readers` need of `state` by lookups. Returns the nodes that are constant."""
+    """Replace what only `readers` need of `state` by lookups. Returns the constant nodes."""
     foldable = set[fx.Node]()
     for node in reversed(graph.nodes):
         is_untouched = (

@@ -54,32 +54,26 @@ def _line(value: Any, channels: int, dtype: torch.dtype) -> Tensor:
     return value.squeeze().expand(channels)
 
 
+def _parts(affine: op.BatchNorm | op.PerChannel) -> dict[str, Any]:
+    """By the fields of `normalisation.Affine`."""
+    if isinstance(affine, op.PerChannel):
+        return {_ROLES[affine.operator]: affine.other}
+    statistics = {"centre": affine.mean, "variance": affine.variance, "eps": affine.eps}
+    return statistics | {"factor": affine.weight, "shift": affine.bias}
+
+
 def _scale_and_bias(
     bias: Any, affines: Sequence[Any], channels: int, dtype: torch.dtype
 ) -> tuple[Any, Any]:
     """Contiguous, or None. They are worked out now if all that they depend on is pinned."""
     scale, bias = None, None if bias is None else _line(bias, channels, dtype)
-    steps = [] if bias is None or bias.is_contiguous() else [{}]
-    for affine in affines:
-        if isinstance(affine, op.BatchNorm):
-            steps.append(
-                dict(
-                    centre=affine.mean,
-                    variance=affine.variance,
-                    factor=affine.weight,
-                    shift=affine.bias,
-                    eps=affine.eps,
-                )
-            )
-        else:
-            steps.append({_ROLES[affine.operator]: affine.other})
-    for parts in steps:
-        lines = [
-            _line(parts.get(role), channels, dtype) for role in normalisation.Affine._fields[:-1]
-        ]
-        is_known = not any(x is not None and x.is_meta for x in (scale, bias, *lines))
+    is_ready = affines or bias is None or bias.is_contiguous()
+    for parts in map(_parts, affines) if is_ready else [{}]:
+        roles = normalisation.Affine._fields[:-1]
+        lines = {role: _line(parts.get(role), channels, dtype) for role in roles}
+        is_known = not any(x is not None and x.is_meta for x in (scale, bias, *lines.values()))
         with recording_into(None) if is_known else contextlib.nullcontext():
-            then = normalisation.Affine(*lines, float(parts.get("eps", 0)))
+            then = normalisation.Affine(**lines, eps=float(parts.get("eps", 0)))
             scale, bias = normalisation.compose(scale, bias, then, channels)
     return scale, bias
 
@@ -240,9 +234,8 @@ def _resample(step: op.Resample, destination: Destination) -> Tensor:
     ]
     out = destination((*input.shape[:2], *(len(each.inputs) for each in tables)), axis)
     single_row = windows.neighbours(step._replace(size=1, factor=None), 1, -1, input.dtype)
-    resampling.interpolate(
-        _dense_pixels(input, axis), *[single_row, *tables][-2:], as_pixels(out, axis)
-    )
+    down, across = [single_row, *tables][-2:]
+    resampling.interpolate(_dense_pixels(input, axis), down, across, as_pixels(out, axis))
     return out
 
 
@@ -250,8 +243,12 @@ def _resample(step: op.Resample, destination: Destination) -> Tensor:
 def _layer_norm(step: op.LayerNorm, destination: Destination) -> Tensor:
     input = as_tensor(step.input)
     out = destination(input.shape, -1)
-    lines = (x if x is None else _dense_pixels(x, -1)[0, 0, 0] for x in (step.weight, step.bias))
-    normalisation.layer_norm(_dense_pixels(input, -1), *lines, float(step.eps), as_pixels(out, -1))
+    scale, bias = (
+        x if x is None else _dense_pixels(x, -1)[0, 0, 0] for x in (step.weight, step.bias)
+    )
+    normalisation.layer_norm(
+        _dense_pixels(input, -1), scale, bias, float(step.eps), as_pixels(out, -1)
+    )
     return out
 
 

@@ -44,7 +44,7 @@ def _storages(*nodes: Node) -> set[Any]:
 
 
 def _simplify(graph: Graph) -> dict[Node, Operation | None]:
-    """Read each node. Later uses of a tensor that is changed in place become uses of that change."""
+    """Read each node. Later uses of a tensor changed in place become uses of that change."""
     for node in reversed(graph.nodes):  # which argument checks leave behind
         if node.target in (getattr, *IDLE_CALLS) and not node.users:
             graph.erase_node(node)
@@ -58,7 +58,7 @@ def _simplify(graph: Graph) -> dict[Node, Operation | None]:
             node.replace_all_uses_with(operation.input)
             graph.erase_node(node)
         elif operation is not None and is_in_place(node) and node.args:
-            node.args[0].replace_all_uses_with(node, lambda user: user not in operations)  # type: ignore[union-attr]
+            node.args[0].replace_all_uses_with(node, lambda user: user not in operations)
     return operations
 
 
@@ -133,29 +133,33 @@ def _updates_shared_statistics(chain: op.Chain) -> bool:
     )
 
 
+def _grow(
+    chain: op.Chain, node: Node, steps: dict[Node, Operation | None]
+) -> tuple[op.Chain, Node, str]:
+    """Take in the steps after `node`. Returns the chain, its last node, and why it ends there."""
+    while len(node.users) == 1:
+        (user,) = node.users
+        following = _continuation(node, steps.get(user))
+        # Waiting for a residual could change the order in which shared statistics are updated.
+        if following is None or _updates_shared_statistics(chain):
+            longer = None
+        else:
+            longer = chains.extend(chain, following, example(node).ndim)
+        if longer is None:
+            where = "" if user in steps else ", which runs in torch"
+            ending = f"{name_of(user)} follows it{where}"
+            return chain, node, "its result is returned" if user.op == "output" else ending
+        del steps[node]
+        chain, node = longer, user
+    return chain, node, "its result is used more than once"
+
+
 def merge_chains(stretch: Stretch) -> tuple[dict[Node, Operation | None], dict[Node, str]]:
     """Return the steps, each under its last node, and why each chain goes no further."""
     steps, endings = dict(stretch.operations), dict[Node, str]()
     for node, operation in stretch.operations.items():
-        if steps.get(node, False) is not operation:  # a chain has taken it in
-            continue
-        chain = chains.begin(operation, getattr(example(node), "ndim", None))
-        while chain is not None:
-            steps[node], users = chain, list(node.users)
-            if len(users) != 1 or _updates_shared_statistics(chain):
-                endings[node] = "its result is used more than once"
-                break
-            (user,), following = users, None
-            if steps.get(user, False) is stretch.operations.get(user):
-                following = _continuation(node, steps[user])
-            chain = following and chains.extend(chain, following, example(node).ndim)
-            if chain is not None:
-                del steps[node]
-                node = user
-            elif user.op == "output":
-                endings[node] = "its result is returned"
-            elif user in steps:
-                endings[node] = f"{name_of(user)} follows it"
-            else:
-                endings[node] = f"{name_of(user)} follows it, which runs in torch"
+        is_free = steps.get(node, False) is operation  # no chain has taken it in
+        if is_free and (chain := chains.begin(operation, getattr(example(node), "ndim", None))):
+            chain, last, ending = _grow(chain, node, steps)
+            steps[last], endings[last] = chain, ending
     return steps, endings

@@ -1,7 +1,7 @@
 """The one table of the calls and the stock layers that we recognise, and how each is read.
 
-A reader takes the arguments of torch's function. It returns an operation, or None if the options are
-not ones that our kernels have.
+A reader takes the arguments of torch's function. It returns an operation, or None if the options
+are not ones that our kernels have.
 """
 
 import functools

@@ -17,8 +17,8 @@ class Slot(NamedTuple):
 
     whole: Node
     first: int
-    count: int
-    channels: int  # of the whole
+    channels: int
+    whole_channels: int
 
 
 def _root(node: Node, steps: Steps) -> Node:

@@ -143,12 +143,9 @@ def read(node: Node) -> Operation | None:
 
 def changes_layout(node: Node) -> bool:
     """Whether it changes a tensor's shape or strides in place, and with them its example value."""
-    packet = getattr(torch.ops.aten, name_of(node), None) if name_of(node).endswith("_") else None
-    overloads = (
-        [getattr(packet, name) for name in packet.overloads()]
-        if hasattr(packet, "overloads")
-        else []
-    )
+    name = name_of(node)
+    packet: Any = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    overloads = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
     return "out" in node.kwargs or any(torch.Tag.inplace_view in each.tags for each in overloads)
 
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from mlfast.graph import layouts, lowering
 from mlfast.graph import operations as op
 from mlfast.graph.batching import Prefix, find_prefix
 from mlfast.graph.placement import find_slots
 from mlfast.graph.reading import example
-from mlfast.graph.steps import Steps, call_node, reshaped_like
+from mlfast.graph.steps import Steps, call_node, reshaped_like, with_values
 from mlfast.graph.weights import Pin
 from mlfast.kernels.cpu.recording import Recording, labelled
 
@@ -55,7 +55,7 @@ class _Walk:
             return self.given[node](shape, axis)
         if (slot := self.slots.get(node)) and axis == 1 - len(shape):
             if slot.whole not in self.wholes:
-                whole_shape = shape[0], slot.channels, *shape[2:]
+                whole_shape = shape[0], slot.whole_channels, *shape[2:]
                 self.wholes[slot.whole] = self.destination(slot.whole, whole_shape, axis)
             part = self.wholes[slot.whole][:, slot.first : slot.first + shape[1]]
             if part.shape == tuple(shape):
@@ -72,9 +72,9 @@ class _Walk:
         taken, first = [slot for slot in self.slots.values() if slot.whole is node], 0
         for part in parts:
             place = self.wholes[node][:, first : first + part.shape[1]]
-            if any(0 <= first - slot.first < slot.count for slot in taken) and not layouts.lies_at(
-                part, place
-            ):
+            if any(
+                0 <= first - slot.first < slot.channels for slot in taken
+            ) and not layouts.lies_at(part, place):
                 return False
             first += part.shape[1]
         return True
@@ -114,7 +114,7 @@ class _Walk:
             if isinstance(operation, op.Reshape):
                 return self.reshape(operands[operation.input], reshaped_like(node, operands))
             return call_node(node, operands)
-        operation = map_arg(operation, self.values.__getitem__)
+        operation = with_values(operation, self.values.__getitem__)
         if isinstance(operation, op.Concatenate):
             return self.concatenate(
                 node, list(map(lowering.as_tensor, operation.inputs)), operation.axis

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from mlfast.graph import operations as op
 from mlfast.graph.eager import run_chain
 from mlfast.graph.reading import example
-from mlfast.graph.steps import Steps, call_node, reshaped_like
+from mlfast.graph.steps import Steps, call_node, reshaped_like, with_values
 from mlfast.graph.weights import Weights, whereabouts
 from mlfast.kernels.epilogue import Curve
 from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
@@ -80,7 +80,7 @@ class Segment:
         values = dict(zip([*self.varying, *self.fixed], [*varying, *fixed], strict=True))
         for node, operation in self.steps.operations.items():
             if isinstance(operation, op.Chain):
-                values[node] = run_chain(map_arg(operation, values.__getitem__), True)
+                values[node] = run_chain(with_values(operation, values.__getitem__), True)
             elif isinstance(operation, op.Reshape):
                 values[node] = values[operation.input].reshape(reshaped_like(node, values))
             else:

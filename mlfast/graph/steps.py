@@ -1,5 +1,6 @@
 """What a segment computes, from which inputs, and what leaves it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,11 @@ from mlfast.graph.operations import Operation
 from mlfast.graph.partition import VIEWS, Stretch, merge_chains
 from mlfast.graph.reading import example
 from mlfast.ops.dispatch.internals import size_hint
+
+
+def with_values(operation: Operation, value_of: Callable[[Node], Any]) -> Operation:
+    """The operation, with each node among its fields replaced."""
+    return map_arg(operation, value_of)
 
 
 def call_node(node: Node, values: dict[Node, Any]) -> Any:
@@ -34,7 +40,7 @@ def operands(node: Node, operation: Operation | None) -> list[Node]:
     if not isinstance(operation, op.Chain):
         return node.all_input_nodes
     found: list[Node] = []
-    map_arg(operation, found.append)
+    with_values(operation, found.append)
     return found
 
 

@@ -1,7 +1,8 @@
 """Takes over the guards that torch's compiler puts on a frozen model's own structure.
 
 There are some twenty for each layer, and after a network has emptied the cache they take a fifth of
-a small model's time. Most only read a module's dictionaries, and so hold while none of those changes.
+a small model's time. Most only read a module's dictionaries, and so hold while none of those
+changes.
 """
 
 import re

@@ -1,8 +1,8 @@
 """Notices every write to a frozen model's weights, and keeps their packed forms until then.
 
-A version counter misses writes through `.data` and those of fused optimisers. So a weight is made to
-share its memory, copy on write, with a tensor that nothing writes to. Any write then moves the weight
-to another address: while its address stays, so do its values.
+A version counter misses writes through `.data` and those of fused optimisers. So a weight is made
+to share its memory, copy on write, with a tensor that nothing writes to. Any write then moves the
+weight to another address: while its address stays, so do its values.
 """
 
 import weakref

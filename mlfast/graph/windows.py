@@ -1,4 +1,4 @@
-"""Tables that say which inputs each output of a pooling or an interpolation reads, as torch has it."""
+"""Which inputs each output of a pooling or an interpolation reads, as torch has it."""
 
 import math
 from typing import Any

@@ -14,7 +14,7 @@ from mlfast.graph.weights import Weights
 from mlfast.nn.cloning import CAPTURE, Mixin, Model, clone, keeps_its_class, mix_in
 from mlfast.nn.fuse import FastConv, has_stock_convolution
 from mlfast.ops.dispatch.backends import has_open_sizes
-from mlfast.ops.dispatch.internals import has_dispatch_modes, has_global_hooks, is_transformed
+from mlfast.ops.dispatch.internals import count_dispatch_modes, has_global_hooks, is_transformed
 
 
 class Frozen(Mixin):
@@ -46,7 +46,7 @@ def _needs_own_operations(args: tuple[Any, ...]) -> bool:
     return (
         is_transformed()
         or has_global_hooks()
-        or has_dispatch_modes()
+        or bool(count_dispatch_modes())
         or torch.is_autocast_enabled("cpu")
         or torch.is_autocast_enabled("cuda")
         or any(isinstance(argument, torch.fx.Proxy) for argument in args)
@@ -61,10 +61,10 @@ def _private(tensor: Tensor) -> Tensor:
 def freeze(model: Model) -> Model:
     """Return a snapshot of `model.eval()` that runs as fast as mlfast can make it.
 
-    Its `forward` is captured by torch's compiler on the first call. Norms, residuals, activations and
-    pooling then join their convolutions, weights are packed once, and the whole network runs without
-    returning to Python. The snapshot has its own weights, which take no gradient. `model` is not
-    changed. See `fusion_report` for what was fused.
+    Its `forward` is captured by torch's compiler on the first call. Norms, residuals, activations
+    and pooling then join their convolutions, weights are packed once, and the whole network runs
+    without returning to Python. The snapshot has its own weights, which take no gradient. `model`
+    is not changed. See `fusion_report` for what was fused.
 
     Examples
     --------

@@ -227,7 +227,7 @@ def test_writes_to_memory_that_was_shared_before_the_first_call_are_seen():
     arrays = [network[0].weight.detach().numpy() for network in (frozen, model)]
     frozen(x)
     for array in arrays:
-        array *= 2
+        array[:] *= 2
     assert_near(frozen(x), model(x))
 
 

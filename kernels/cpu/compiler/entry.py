@@ -1,8 +1,8 @@
 """A kernel's C entry point, `void(int64 first_task, int64 end_task, int64 *frame)`.
 
 The frame points to the kernel's arguments, flattened into 64-bit words. A number takes one word. A
-view takes the index of a base address, its offset from that, its shape and its strides. So the words
-never change, and only the table of bases differs from one run to the next.
+view takes the index of a base address, its offset from that, its shape and its strides. So the
+words never change, and only the table of bases differs from one run to the next.
 """
 
 import itertools

@@ -67,7 +67,7 @@ def traffic(problem: Problem, setting: Setting) -> Work:
 
 
 def nanoseconds(name: str, work: Work, threads: int = 1) -> float:
-    """The time of a call. Each further thread adds its `FURTHER_THREAD` share of the first's speed."""
+    """The time of a call. Each further thread adds a share of the first one's speed."""
     rate = rates()[name]
     shared = sum(rate[kind] * count for kind, count in work.items() if kind != "calls")
     further = min(threads - 1, shared / _WORTH_A_THREAD)

@@ -255,7 +255,7 @@ def _depthwise_share(
     out: View,
     sums: View,
 ) -> None:
-    """`out` is (shares, kernel rows, members, kernel columns, channels), and `sums` one of those."""
+    """`out` is (shares, kernel rows, members, kernel columns, channels), and `sums` one share."""
     (rows, columns), kernel, stride, padding, dilation = reach
     runs = ceil_div(columns, _RUN)
     start, end = share_of(len(gradient) * rows * runs, share, len(out))

@@ -1,8 +1,9 @@
 """Any convolution as one matrix product, whose left-hand matrix is never formed.
 
-A row of it is an output pixel, and a column is a tap and a channel. A table holds the address of the
-input pixel under each tap of each output, or that of some zeros. So strides, dilation and padding
-cost nothing in the arithmetic, and a 1 x 1 convolution or a dense layer is the case of one tap.
+A row of it is an output pixel, and a column is a tap and a channel. A table holds the address of
+the input pixel under each tap of each output, or that of some zeros. So strides, dilation and
+padding cost nothing in the arithmetic, and a 1 x 1 convolution or a dense layer is the case of one
+tap.
 """
 
 from collections.abc import Sequence

@@ -26,12 +26,12 @@ class Weight(NamedTuple):
     """A weight, and what becomes of its packed forms."""
 
     taps: Tensor
-    #: `keep(key, pack)` gives `pack(taps)`, and asks for it only once. None if the weight may change.
+    #: `keep(key, pack)` gives `pack(taps)`, worked out only once. None if the weight may change.
     keep: Callable[[Hashable, Callable[[Tensor], Any]], Any] | None = None
 
 
 def taps_of(weight: Tensor, groups: int) -> Tensor:
-    """torch's (filters, channels of a group, rows, columns) as (group, row, column, channel, filter)."""
+    """A weight of torch's, as (group, row, column, channel, filter)."""
     return weight.unflatten(0, (groups, -1)).permute(0, 3, 4, 2, 1)
 
 

@@ -11,7 +11,7 @@ from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.epilogue import Finish, finish_pixels, from_channel, scale_and_bias
 from mlfast.kernels.cpu.memory import round_up
 from mlfast.kernels.cpu.simd import Vector, broadcast, convert, lanes, maximum, where
-from mlfast.kernels.cpu.view import View, vectors
+from mlfast.kernels.cpu.view import View, store_part, vectors
 
 _WINDOW = 2 * 2
 
@@ -20,8 +20,8 @@ class Sink(NamedTuple):
     """Where outputs go, and what is done to them first. An absent tensor has no images."""
 
     out: View
-    # Only after a ReLU: a byte per output, with channels padded to whole vectors. Bit 2 * row +
-    # column is set if that member of the pooling window receives gradient; without pooling, bit 0.
+    # Only after a ReLU: a byte per output. Bit 2 * row + column is set if that member of the
+    # pooling window receives gradient; without pooling, bit 0.
     mask: View
     residual: View
     finish: Finish
@@ -98,7 +98,8 @@ def _rectify(sums: View, added: View, finish: Finish, pool: int, target: View, m
                 value, bits = _relu(window[0])
             target[column, group] = value
             if len(masks) > 0:
-                masks[0, column, group] = convert(convert(bits, np.int32), np.uint8)
+                codes = convert(convert(bits, np.int32), np.uint8)
+                store_part(masks[0, column, group * lanes(sums) :], codes)
 
 
 @subroutine
@@ -119,7 +120,7 @@ def finish_strip(sums: View, strip: Strip, sink: Sink, staging: View) -> None:
     for row in range(strip.rows >> shift):
         target = out[row] if is_direct else sums[row, :columns, :padded]
         if is_rectified:
-            masks = vectors(sink.mask, lanes(out))[strip.image :, top + row, left:]
+            masks = sink.mask[strip.image :, top + row, left:]
             inputs, added = vectors(sums)[row << shift :], vectors(residual)[row << shift :]
             for pool in unrolled(AVERAGE_POOL + 1):  # so that the inner loop does not test it
                 if sink.pool == pool:

@@ -15,7 +15,7 @@ from mlfast.kernels.cpu.copy import clear, copy
 from mlfast.kernels.cpu.gemm.tiles import tileable
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.simd import convert, lanes, where
-from mlfast.kernels.cpu.view import View, vectors
+from mlfast.kernels.cpu.view import View, load_part, vectors
 from mlfast.kernels.epilogue import Pool
 
 NO_POOL, MAX_POOL, AVERAGE_POOL = map(int, Pool)
@@ -138,7 +138,7 @@ def read_source(
     staged = staging[: (rows >> shift) + shift, : (columns >> shift) + shift, :channels]
     read_window(source.pixels[image], top >> shift, left >> shift, staged)
 
-    mask = vectors(source.mask[image], lanes(window))
+    mask, width = source.mask[image], lanes(window)
     first = min(max(-left, 0), columns)
     end = max(min((mask.shape[1] << shift) - left, columns), first)
     for row in range(rows):
@@ -156,6 +156,7 @@ def read_source(
                 1 << (2 * (y & shift) + (x & shift)),
                 gradients[(x >> shift) - (left >> shift)],
             )
-            for group in range(min(len(pixel), codes.shape[1])):
-                passes = convert(codes[x >> shift, group], np.int32) & bit != 0
+            for group in range(min(len(pixel), ceil_div(codes.shape[1], width))):
+                code = load_part(codes[x >> shift, group * width :], width)
+                passes = convert(code, np.int32) & bit != 0
                 target[column, group] = where(passes, pixel[group] * share, 0)

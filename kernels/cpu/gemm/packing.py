@@ -29,7 +29,7 @@ def _pack_panel(task: int, matrices: View, packed: View, is_reversed: bool) -> N
 
 
 def as_one_stack(taps: Tensor) -> Tensor:
-    """(groups, kernel rows, kernel columns, ...) with its taps in one row, if a view can do that."""
+    """(groups, kernel rows, kernel columns, ...) with its taps in one row, if a view can be so."""
     _, rows, columns, *_ = taps.shape
     is_flat = 1 in (rows, columns) or taps.stride(1) == columns * taps.stride(2)
     return taps.flatten(1, 2).unsqueeze(1) if is_flat else taps

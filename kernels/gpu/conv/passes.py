@@ -1,7 +1,6 @@
 """The passes of a fused convolution, on torch's (image, channel, row, column) tensors.
 
-A mask is (image, row, column, channel), may have spare channels up to the next multiple of 16, and
-has no images if none is kept.
+A mask is (image, row, column, channel), and has no images if none is kept.
 """
 
 from typing import NamedTuple

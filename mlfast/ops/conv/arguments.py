@@ -140,7 +140,8 @@ def _check_tensors(axes: int, input: Tensor, weight: Tensor, bias: Tensor | None
         )
     if weight.ndim != axes + 2 or weight.numel() == 0:
         raise ValueError(
-            f"weight must be (channels, channels / groups, {_AXES[axes]}), got {tuple(weight.shape)}"
+            f"weight must be (channels, channels / groups, {_AXES[axes]}), "
+            f"got {tuple(weight.shape)}"
         )
 
 

@@ -1,5 +1,7 @@
 """A convolution and its gradients in plain torch: the specification."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,7 +11,7 @@ from mlfast.kernels.epilogue import Pool
 from mlfast.ops.conv.arguments import Options
 from mlfast.ops.dispatch.internals import is_transformed
 
-POOLINGS = {
+POOLINGS: dict[tuple[Pool, int], Callable[..., Tensor]] = {
     (Pool.MAX, 1): F.max_pool1d,
     (Pool.MAX, 2): F.max_pool2d,
     (Pool.AVERAGE, 1): F.avg_pool1d,
@@ -54,7 +56,7 @@ def gradient_of_sums(gradient: Tensor, mask: Tensor, pool: int, size: Pair) -> T
     """Pass `gradient` back through the pooling and the ReLU that a kernel's mask stands for."""
     if len(mask) == 0:
         return gradient
-    codes = mask[..., : gradient.shape[1]].permute(0, 3, 1, 2)
+    codes = mask.permute(0, 3, 1, 2)
     if pool == Pool.NONE:
         return torch.where(codes != 0, gradient, 0)
     bits = 1 << torch.arange(4, dtype=torch.uint8, device=mask.device).view(2, 2)

@@ -7,13 +7,10 @@ import torch
 from torch import Tensor
 
 from mlfast.kernels.epilogue import Pool
-from mlfast.kernels.sizes import round_up
 from mlfast.ops.conv.arguments import Geometry
 from mlfast.ops.dispatch.internals import suggest_memory_format
 
 Allocate = Callable[..., Tensor]  # takes the arguments of `Tensor.new_empty`, with sizes apart
-
-_MASK_CHANNELS = 16  # a multiple of every vector width, so that a compiled graph suits them all
 
 
 class Wanted(NamedTuple):
@@ -44,14 +41,14 @@ def _images(new: Allocate, shape: Sequence[int], *operands: Tensor) -> Tensor:
 def empty_outputs(
     input: Tensor, weight: Tensor, _: Any, __: Any, *options: Any, new: Allocate = new_empty
 ) -> tuple[Tensor, Tensor]:
-    """The forward op's output, and its mask: (image, row, column, padded channels)."""
+    """The forward op's output, and its mask: (image, row, column, channel)."""
     *fields, _, pool, keep_mask = options
     geometry, window = Geometry(*fields), 1 if pool == Pool.NONE else 2
     rows, columns = (
         size // window for size in geometry.out_size(input.shape[2:], weight.shape[2:])
     )
     images, filters = input.shape[0], geometry.filters(weight.shape)
-    mask_shape = images if keep_mask else 0, rows, columns, round_up(filters, _MASK_CHANNELS)
+    mask_shape = images if keep_mask else 0, rows, columns, filters
     out = _images(new, (images, filters, rows, columns), input, weight)
     return out, new(input, *mask_shape, dtype=torch.uint8)
 
@@ -65,8 +62,7 @@ def empty_gradients(
     new: Allocate = new_empty,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """In the order of `Wanted`. One that is not wanted is empty."""
-    *fields, _, flags = options
-    wanted, (images, filters, _, _) = Wanted(*flags), gradient.shape
+    fields, wanted, (images, filters) = options[:-2], Wanted(*options[-1]), gradient.shape[:2]
     size = Geometry(*fields).out_size(input.shape[2:], weight.shape[2:])
     has_parameters = wanted.weight or wanted.bias
     return (

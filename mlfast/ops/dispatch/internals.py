@@ -24,7 +24,7 @@ __all__ = ["is_traceable_wrapper_subclass", "suggest_memory_format"]
 without_dispatch_modes = _disable_current_modes
 #: Within this, a view of a new tensor does not count as a view, and so may be changed in place.
 without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
-has_dispatch_modes = torch._C._len_torch_dispatch_stack
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
 has_function_transforms = torch._C._are_functorch_transforms_active
 assert_when_run = torch._assert_async
 

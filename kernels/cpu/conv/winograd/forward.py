@@ -291,7 +291,7 @@ def _is_worth_keeping(problem: Problem) -> bool:
 
 
 def _algorithm(name: str, applies: Callable[[Problem], bool], is_lean: bool) -> Algorithm:
-    work, pack = (functools.partial(function, is_lean) for function in (_work, _pack))
+    work, pack = functools.partial(_work, is_lean), functools.partial(_pack, is_lean)
     return Algorithm(name, applies, work, pack, _run, is_staged=True)
 
 

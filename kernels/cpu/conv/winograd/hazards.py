@@ -97,7 +97,7 @@ def _may_overflow(peak: int, like: View) -> bool:
 def is_unsafe_run(
     window: View, peaks: View, kernel: int, stride: int, outputs: int, safe_range: int
 ) -> bool:
-    """For a tile of a signal, which reads all of `peaks`. An output of zeros makes it unsafe too."""
+    """For a tile of a signal, which reads all of `peaks`. An output of zeros is unsafe too."""
     largest = _extremes(peaks)[0]
     for output in range(outputs if largest > 0 else 0):
         peak = _extremes(peaks[:, output * stride : output * stride + kernel])[0]

@@ -1,7 +1,7 @@
 """Winograd's method along one axis, for signals with kernels of any length and stride.
 
-The kernel is cut into pieces of 3 or 4 taps, a stride apart. Each is a short convolution at stride 1,
-and all add to the same outputs, so they are just more channels of one product.
+The kernel is cut into pieces of 3 or 4 taps, a stride apart. Each is a short convolution at stride
+1, and all add to the same outputs, so they are just more channels of one product.
 """
 
 from typing import NamedTuple
@@ -109,8 +109,8 @@ def _signal_strip(
                 upcoming = address(weights) + len(weights) * weights.strides[0] * item_bytes(
                     weights
                 )
-                left = Streamed(tiles.inputs[point, :, first:], upcoming)
-                multiply_streamed(left, panels(weights)[:, 0], out, first > 0)
+                inputs = Streamed(tiles.inputs[point, :, first:], upcoming)
+                multiply_streamed(inputs, panels(weights)[:, 0], out, first > 0)
         for at in range(count):
             for part in range(PANEL_REGISTERS):
                 target = vectors(sums)[0, at * tile :, panel * PANEL_REGISTERS + part]
