@@ -5,6 +5,7 @@ many as a direct solution would cost, so trying it at most doubles the time.
 """
 
 import contextlib
+import itertools
 
 import torch
 from torch import Tensor
@@ -37,10 +38,11 @@ def few_pairs(
     if (products := _affordable_products(n, width, matrix.itemsize)) >= _FEWEST_PRODUCTS:
         generator, matrix = torch.Generator().manual_seed(0), matrix.contiguous()
         start = torch.randn(width, n, generator=generator, device="cpu").to(matrix)
-        size = float(thin_product(start, matrix).abs().max()) or 1.0  # so that no square overflows
-        with contextlib.suppress(krylov.StalledError):
+        size = float(matrix.diagonal().abs().max()) or 1.0  # so that no square overflows
+        directions = itertools.cycle((False, True))
+        with contextlib.suppress(krylov.StalledError, torch.linalg.LinAlgError):
             values, rows = krylov.leading_pairs(
-                lambda block: thin_product(block, matrix).div_(size),
+                lambda block: thin_product(block, matrix, next(directions)).div_(size),
                 start,
                 k,
                 krylov.Limits(tolerance, noise / size, products),

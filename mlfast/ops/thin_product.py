@@ -7,11 +7,18 @@ from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.product import product
 
 
+def _general(block: Tensor, matrix: Tensor, _: bool) -> Tensor:
+    return product(block, matrix)
+
+
 @planned
-def thin_product(block: Tensor, matrix: Tensor) -> Plan:
-    """`block @ matrix`, for operands that autograd does not follow."""
+def thin_product(block: Tensor, matrix: Tensor, is_reversed: bool) -> Plan:
+    """`block @ matrix`, for operands that autograd does not follow.
+
+    Reversing every other product changes no result, and starts it on the rows that are in cache.
+    """
     if on_gpu(matrix):
-        return product
+        return _general
     from mlfast.kernels.cpu.eigh.images import MOST_VECTORS, images
     from mlfast.kernels.cpu.recording import Recording
 
@@ -22,5 +29,5 @@ def thin_product(block: Tensor, matrix: Tensor) -> Plan:
         and matrix.is_contiguous()
         and choose_kernel("product", matrix)
     ):
-        return Recording(images, block, matrix)
-    return product
+        return Recording(images, block, matrix, is_reversed)
+    return _general

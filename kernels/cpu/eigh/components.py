@@ -92,7 +92,7 @@ def _is_lost(values: View, columns: View, count: int, error: float, floor: float
     for j in range(len(columns)):
         smallest = where(columns[j] > 0, minimum(smallest, columns[j]), smallest)
         varying += where(columns[j] > 0, broadcast(1, values), 0)
-    is_lost = varying < 0
+    is_lost = (values[0] != values[0]) & (groups.dot(columns, columns) < math.inf)  # no convergence
     for i in range(count):
         is_lost |= (varying > i) & (maximum(floor * smallest, values[i]) < error * values[0])
     return is_lost

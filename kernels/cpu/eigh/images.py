@@ -15,8 +15,9 @@ MOST_VECTORS = 32  # more no longer stay in L2, and repay packing
 
 
 @jit
-def _images_part(task: int, block: View, matrix: View, out: View) -> None:
+def _images_part(task: int, block: View, matrix: View, is_reversed: bool, out: View) -> None:
     n, width = len(matrix), lanes(matrix)
+    task = ceil_div(n, _TASK_ROWS) - 1 - task if is_reversed else task
     whole = n // width * width
     for start in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, n), DOT_ROWS):
         top = min(start, n - DOT_ROWS)  # the last rows may be worked out twice
@@ -29,9 +30,9 @@ def _images_part(task: int, block: View, matrix: View, out: View) -> None:
                 out[row, i] = sums[i - top, row] + rest
 
 
-def images(block: Tensor, matrix: Tensor) -> Tensor:
+def images(block: Tensor, matrix: Tensor, is_reversed: bool) -> Tensor:
     """`block @ matrix.T`, for contiguous operands and from 2 to `MOST_VECTORS` rows."""
     out, n = temporary(block, *block.shape), len(matrix)
     cost = _TASK_ROWS * block.numel()
-    launch(_images_part, block, matrix, out, tasks=ceil_div(n, _TASK_ROWS), cost=cost)
+    launch(_images_part, block, matrix, is_reversed, out, tasks=ceil_div(n, _TASK_ROWS), cost=cost)
     return out
