@@ -26,6 +26,7 @@ from mlfast.ops.resolution import graded_svd, squares_error
 from mlfast.tables import Table
 
 _TINY_SVD, _AFFORDABLE_SVD = 1 << 17, 1 << 24  # n² d
+_TINY_TABLE = 1 << 17  # values, of which a float64 copy costs less than a summary's many steps
 _GRAM_RANGE = 1e-4  # a variance this far below the first keeps twelve digits
 _CANCELS = 1e-5  # a remainder this small beside the whole is measured, and not subtracted
 _SMALL_MATRIX = 256  # up to this side, float64 takes hardly longer than float32
@@ -141,6 +142,10 @@ def _column_moments(table: Table) -> tuple[Tensor, Tensor]:
         matrix, origin = table.shifted_sparse
         offset, variances = map(torch.from_numpy, mean_variance_axis(matrix, 0))
         return origin + offset, variances
+    if table.n * table.d <= _TINY_TABLE:
+        mean, rows = Observations(table.dense().double(), None, 1).weighted_rows()
+        table.require_finite(biased := rows.square_().mean(0))
+        return mean, biased
     whole = table.in_place()
     blocks = table.blocks() if whole is None or whole.dtype != table.dtype else [whole]
     summary = functools.reduce(Summary.merged, map(summarise, blocks))
