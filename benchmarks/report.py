@@ -20,7 +20,15 @@ from mlfast.kernels.cpu.target import CPU_NAME, VECTOR_BITS
 HEADLINES = {
     "3×3 conv + ReLU, forward and backward": "conv training, set A, geometric mean",
     "ResNet-18 training step": "fused ResNet-18 training step, batch 8",
-    "ResNet-18 inference": "frozen ResNet-18, batch 8",
+    **{
+        f"{name} inference, batch {batch}": f"frozen {name}, batch {batch}"
+        for name in ("ResNet-18", "ResNet-50", "MobileNetV2")
+        for batch in (1, 8)
+    },
+    **{
+        f"inference, mean of 11 networks, batch {batch}": f"frozen networks, batch {batch}, geometric mean"
+        for batch in (1, 8)
+    },
     "eigh, 10,000 matrices of 16×16": "eigh, 10,000 × 16²",
     "PCA of MNIST": "PCA(50).fit, MNIST as float32",
     "Gibbs sampling, 784×256": "gibbs, 784×256, 1,024 chains × 50",
