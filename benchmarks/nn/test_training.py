@@ -1,4 +1,4 @@
-"""Forward and backward through whole networks. `torch.compile` takes minutes on each of them."""
+"""Forward and backward through whole networks."""
 
 import copy
 
@@ -11,7 +11,7 @@ from benchmarks.race import OURS, race, same_values
 
 BATCH = 8
 TARGETS = {"ResNet-18": 2.0, "U-Net": 2.0}
-#: Inductor compiles these only. Elsewhere the peers are eager.
+#: Inductor takes a minute or more for a network, so it compiles only these.
 COMPILED = {"ResNet-18", "U-Net"}
 # Among millions of ReLUs some fall on the other side of 0, which moves a gradient by a few percent.
 _SAME_OUTPUT, _SAME_GRADIENT = same_values(1e-3), same_values(0.1)

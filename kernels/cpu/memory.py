@@ -1,6 +1,8 @@
 """Sizes and buffers, for the Python side of a kernel."""
 
 import ctypes
+import itertools
+import math
 import mmap
 import threading
 
@@ -12,6 +14,9 @@ from mlfast.kernels.sizes import ceil_div, round_up
 
 _HUGE_PAGE = 2 << 20
 _LARGEST_KEPT = 256 << 20
+_LARGE_RESULT = 1 << 19  # bytes
+# In bytes. Each is smaller than the last by more than the C library adds to align a block.
+_margins = itertools.cycle(range(32 << 10, 0, -128))
 
 
 jit(ceil_div)
@@ -28,6 +33,20 @@ def with_huge_pages(fresh: Tensor) -> Tensor:
         length = ctypes.c_size_t(fresh.data_ptr() + fresh.nbytes - start)
         ctypes.pythonapi.madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
     return fresh
+
+
+def new_result(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """`torch.empty_strided` of a dense layout, which fits where an earlier one like it was freed.
+
+    glibc looks for an aligned block only in a hole larger than it. A training step frees and makes
+    many tensors of one size, and without a shrinking margin would hold twice the memory it uses.
+    """
+    count = math.prod(shape)
+    if count * dtype.itemsize < _LARGE_RESULT:
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    block = torch.empty(count + next(_margins) // dtype.itemsize, dtype=dtype, device="cpu")
+    block[count:].zero_()  # saving a tensor writes all of its storage
+    return with_huge_pages(block).as_strided_(shape, strides)
 
 
 class Workspace(threading.local):

@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from mlfast.kernels.cpu.arena import Lifetime, lay_out
 from mlfast.kernels.cpu.job import Job, Place
-from mlfast.kernels.cpu.memory import with_huge_pages
+from mlfast.kernels.cpu.memory import new_result, with_huge_pages
 from mlfast.kernels.cpu.program import ABSOLUTE, ARENA, FIRST_TENSOR, Program
 
 
@@ -109,10 +109,7 @@ class Recording:
         self.program = recorder.program([stand_ins[at] for at in self._positions] + results)
 
     def __call__(self, *arguments: Any) -> Any:
-        results = [
-            with_huge_pages(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
-            for shape, strides, dtype in self._layouts
-        ]
+        results = [new_result(*layout) for layout in self._layouts]
         addresses = [arguments[position].data_ptr() for position in self._positions]
         self.program.run(addresses + [result.data_ptr() for result in results])
         return results[0] if self._is_single else tuple(results)

@@ -28,7 +28,7 @@ def restore_checkpoints(
     """Change the module's graph."""
     for node in filter(is_captured_checkpoint, module.graph.nodes):
         source, *operands = node.args
-        body = module.get_submodule(source.target)
+        body: Any = module.get_submodule(source.target)
         options = {
             **node.kwargs,
             "use_reentrant": False,  # a reentrant one would not reach the body's parameters

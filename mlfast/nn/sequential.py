@@ -23,7 +23,7 @@ from mlfast.ops.dispatch.internals import (
     suggest_memory_format,
 )
 
-_NORM_RANKS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,)}
+_NORM_RANKS: dict[type, tuple[int, ...]] = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,)}
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -43,7 +43,7 @@ def usual_rank(layer: Any) -> int:
 
 def flat_layers(sequential: Any) -> list[nn.Module]:
     """Its layers, with those of the Sequentials among them that need not be called."""
-    layers = []
+    layers: list[nn.Module] = []
     for layer in sequential:
         is_plain = isinstance(layer, FusedSequential) and type(layer).__call__ is nn.Module.__call__
         layers += flat_layers(layer) if is_plain and not is_watched(layer) else [layer]

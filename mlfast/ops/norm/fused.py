@@ -51,7 +51,8 @@ _gradients = KernelOp(
 def _differentiable_gradients(gradient: Tensor, *arguments: Any) -> list[Tensor | None]:
     *operands, moments, is_of_batch, eps, curve, low, high, slope, wanted = arguments
     # Views keep apart the operands that depend on each other, as an input does on its residual.
-    input, weight, bias, before = views = [x if x is None else x.view_as(x) for x in operands]
+    views: list[Any] = [x if x is None else x.view_as(x) for x in operands]
+    input, weight, bias, before = views
     if moments is None:
         x = scaled(input, weight)
     else:
