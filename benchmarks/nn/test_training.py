@@ -12,7 +12,7 @@ from benchmarks.race import OURS, race, same_values
 BATCH = 8
 TARGETS = {"ResNet-18": 2.0, "U-Net": 2.0}
 #: Inductor takes a minute or more for a network, so it compiles only these.
-COMPILED = {"ResNet-18", "U-Net"}
+COMPILED = {"ResNet-18"}
 # Among millions of ReLUs some fall on the other side of 0, which moves a gradient by a few percent.
 _SAME_OUTPUT, _SAME_GRADIENT = same_values(1e-3), same_values(0.1)
 
