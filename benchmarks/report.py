@@ -26,7 +26,7 @@ HEADLINES = {
         for batch in (1, 8)
     },
     **{
-        f"inference, mean of 11 networks, batch {batch}": f"frozen networks, batch {batch}, geometric mean"
+        f"11 networks, batch {batch}, mean": f"frozen networks, batch {batch}, geometric mean"
         for batch in (1, 8)
     },
     "eigh, 10,000 matrices of 16×16": "eigh, 10,000 × 16²",

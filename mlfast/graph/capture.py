@@ -6,6 +6,7 @@ import functools
 import gc
 import itertools
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from mlfast.graph.backend import compile_graph
 from mlfast.graph.watch import Watch
 from mlfast.graph.weights import Weights
 from mlfast.kernels.forking import preparing
-from mlfast.ops.dispatch.internals import compiler_settings, is_capture_failure
+from mlfast.ops.dispatch.internals import compiler_settings, forget_graphs, is_capture_failure
 
 _SETTINGS = {
     "recompile_limit": 24,  # graphs of one module: for grad modes, batch 1, layouts and the like
@@ -39,6 +40,11 @@ def _private_call() -> Callable[..., Any]:
     """torch counts and keeps graphs by code object, so each module needs one of its own."""
     code = _call.__code__.replace(co_name=f"frozen_{next(_serial_numbers)}")
     return types.FunctionType(code, {"__name__": __name__, "__builtins__": builtins})
+
+
+def _forget(call: Any) -> None:
+    forget_graphs(call.__code__)
+    call.__globals__.clear()
 
 
 def _holds_bounded_deque(module: nn.Module) -> bool:
@@ -84,13 +90,16 @@ class Capture:
             return
         self._starts += 1
         watch = Watch(module) if self._starts <= _MOST_WATCHED_STARTS else None
+        call = _private_call()
         compiled = torch.compile(
-            _private_call(),
+            call,
             backend=functools.partial(compile_graph, weights=self.weights),
             fullgraph=True,
             options={"guard_filter_fn": watch.keeps} if watch else None,
         )
         self._compiled, self._watch = compiler_settings(**_SETTINGS)(compiled), watch
+        # The graphs hang on the code object, where the garbage collector cannot see their cycles.
+        weakref.finalize(self._compiled, _forget, call).atexit = False
 
     def run(self, forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Return `forward(module, *args, **kwargs)`."""

@@ -57,7 +57,12 @@ def _simplify(graph: Graph) -> dict[Node, Operation | None]:
         if isinstance(operation, op.Same):
             node.replace_all_uses_with(operation.input)
             graph.erase_node(node)
-        elif operation is not None and is_in_place(node) and node.args:
+        elif (
+            operation is not None
+            and node.args
+            and is_in_place(node)
+            and isinstance(node.args[0], Node)
+        ):
             node.args[0].replace_all_uses_with(node, lambda user: user not in operations)
     return operations
 
@@ -105,7 +110,7 @@ def stretches(graph: Graph) -> list[Stretch]:
         elif is_size(node) or (
             operation is not None
             and node not in state
-            and (not is_in_place(node) or _is_private(node.args[0], stretch))
+            and (not is_in_place(node) or _is_private(next(iter(node.args), None), stretch))
         ):
             stretch.add(node, operation)
         elif stretch.operations:

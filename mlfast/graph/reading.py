@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from mlfast.graph import operations as op
 from mlfast.graph.operations import Operation, Operator
 from mlfast.graph.patterns import BY_CALL, own_convolution
-from mlfast.ops.dispatch.internals import size_hint
+from mlfast.ops.dispatch.internals import is_traceable_wrapper_subclass, size_hint
 
 _SIZE_QUERIES = {"size", "dim", "numel", torch.ops.aten.sym_size.int}
 _IN_PLACE = {operator.iadd, operator.isub, operator.imul, operator.itruediv}
@@ -112,6 +112,8 @@ def _is_ordinary(value: Any) -> bool:
         return all(map(_is_ordinary, value))
     if not isinstance(value, Tensor):
         return isinstance(value, (int, torch.SymInt))
+    if is_traceable_wrapper_subclass(value):
+        return False
     is_sized = value.layout == torch.strided and not value.is_nested
     return is_sized and value.is_floating_point() and all(map(size_hint, value.shape))
 

@@ -42,17 +42,19 @@ class Watch:
     def _watch(self, dictionary: dict[str, Any]) -> dict[str, Any]:
         return self._dictionaries.setdefault(id(dictionary), dictionary)
 
-    def _follow(self, path: str) -> nn.Module:
-        """Find a submodule, and watch the way to it."""
+    def _follow(self, path: str) -> nn.Module | None:
+        """Find a submodule, which may have been set to None, and watch the way to it."""
         module = self._root
         for name in re.findall("'([^']+)'", path):
             self._watch(vars(module))
-            module = self._watch(named_layers(module))[name]
+            if (module := self._watch(named_layers(module))[name]) is None:
+                return None
         self._watch(vars(module))
         return self._modules.setdefault(id(module), module)
 
     def _covers(self, kind: str, path: str, attribute: str | None, key: str | None) -> bool:
-        module = self._follow(path)
+        if (module := self._follow(path)) is None:
+            return False
         if attribute is None:
             return kind in ("TYPE_MATCH", "NOT_PRESENT_IN_GENERIC_DICT")
         value = vars(module).get(attribute, self)

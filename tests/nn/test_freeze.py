@@ -1,7 +1,9 @@
 import collections
 import copy
+import gc
 import math
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -16,6 +18,7 @@ import mlfast
 from mlfast import freeze, fuse, fusion_report
 from mlfast.graph import backend, lowering, weights
 from mlfast.models import CNN, transfer
+from mlfast.nn.cloning import CAPTURE
 from tests.accuracy import assert_identical, assert_near
 from tests.backends import launches
 from tests.nn.networks import Tricky, UNet, with_trained_norms
@@ -141,7 +144,20 @@ def _remember(self, x):
     return sum(self.recent.frames)
 
 
+def _optional_head(self, x):
+    total = 0
+    total += self.body(x)
+    return total if self.head is None else self.head(total)
+
+
+def _without_head():
+    model = Wrapped(_optional_head)
+    model.add_module("head", None)
+    return model
+
+
 FORWARDS = {
+    "removed layer": _without_head,
     "size in a dict": lambda: Wrapped(lambda s, x: s.body(x) / {8: 1, 9: 4}.get(x.shape[-1], 2)),
     "bounded deque": lambda: Wrapped(
         _remember, recent=types.SimpleNamespace(frames=collections.deque(maxlen=2))
@@ -317,3 +333,28 @@ def test_tracers_and_counters_see_the_models_own_operations():
         counts.append(counter.get_total_flops())
     assert counts[0] == counts[1] > 0
     assert_near(torch.jit.trace(frozen, x)(-x), model(-x))
+
+
+def test_hugging_face_resnet_fuses_fully():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(hidden_sizes=[32, 64], depths=[1, 2], embedding_size=8)
+    model = with_trained_norms(transformers.ResNetForImageClassification(config)).eval()
+    frozen, x = freeze(model), images(32)
+    assert_near(frozen(pixel_values=x).logits, model(x).logits)
+    notes = collections.Counter(fusion_report(frozen).values())
+    assert notes == {
+        "conv + BatchNorm + ReLU": 7,
+        "conv + BatchNorm + add + ReLU": 3,
+        "conv + BatchNorm": 2,
+        "linear alone: its result is returned": 1,
+    }
+
+
+def test_a_dropped_model_frees_its_packed_weights():
+    frozen = freeze(small())
+    frozen(images())
+    pins = list(map(weakref.ref, vars(frozen)[CAPTURE].weights._pins.values()))
+    del frozen
+    gc.collect(), gc.collect()  # the model, and then its graphs
+    assert pins
+    assert not any(pin() for pin in pins)

@@ -270,6 +270,11 @@ def compiler_settings(**settings: Any) -> Callable[[Callable[..., Any]], Callabl
     return lambda function: functools.partial(call, function)
 
 
+def forget_graphs(code: Any) -> None:
+    """Drop all that torch.compile keeps for one code object."""
+    torch._C._dynamo.eval_frame.reset_code(code)
+
+
 def is_capture_failure(error: Exception) -> bool:
     """Whether torch.compile raised this because it cannot follow the code, and ran none of it."""
     errors = torch._dynamo.exc
