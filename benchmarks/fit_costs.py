@@ -18,6 +18,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from scipy.optimize import nnls
 
 from mlfast.kernels.cpu.conv import choice, passes, staging
@@ -111,7 +112,15 @@ def torchs_passes(geometry, setting, x, weight, out):
     }
 
 
-def measure_layer(draw, threads):
+def torchs_pooling(out):
+    pooled = F.max_pool2d(out := out.detach().requires_grad_(), 2)
+    return {
+        cost.TORCH_POOL: lambda: F.max_pool2d(out, 2),
+        cost.TORCH_UNPOOL: lambda: torch.autograd.grad(pooled, out, pooled, retain_graph=True),
+    }
+
+
+def measure_layer(draw, threads, only):
     """Yields (name, work, time on one thread, time on all)."""
     geometry, input_shape, weight_shape = random_layer(draw)
     problem = geometry.problem(torch.float32, input_shape, weight_shape)
@@ -130,17 +139,18 @@ def measure_layer(draw, threads):
             yield nanoseconds(make())
 
     for algorithm in (*choice.FORWARD, *(choice.GRADIENT if is_eager else ())):
-        if algorithm.supports(problem) and (
-            problem.groups < 16 or "implicit" not in algorithm.name or problem.channels > 2
-        ):
+        is_hopeless = "implicit" in algorithm.name and problem.groups >= 16 and problem.channels < 3
+        if only in algorithm.name and algorithm.supports(problem) and not is_hopeless:
             work = algorithm.work(problem) | choice.traffic(problem, setting)
-            yield (
-                algorithm.name,
-                work,
-                *both(lambda a=algorithm: our_pass(a, problem, setting, *tensors)),
-            )
-    for name, run in torchs_passes(geometry, setting, *tensors).items() if is_eager else ():
-        yield name, cost.torch_work(problem, setting), *both(lambda run=run: run)
+            times = both(lambda a=algorithm: our_pass(a, problem, setting, *tensors))
+            yield algorithm.name, work, *times
+    theirs = [(cost.torch_work, torchs_passes(geometry, setting, *tensors))] if is_eager else []
+    if is_eager and min(problem.out_size) > 1:
+        theirs.append((cost.pooling_work, torchs_pooling(tensors[2])))
+    for work, runs in theirs:
+        for name, run in runs.items():
+            if only in name:
+                yield name, work(problem, setting), *both(lambda run=run: run)
 
 
 def fit(name, rows, threads):
@@ -159,12 +169,14 @@ def fit(name, rows, threads):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draws", type=int, default=3000)
+    parser.add_argument("--only", default="", help="fit only the names that contain this")
+    options = parser.parse_args()
     draw, threads, rows = random.Random(0), torch.get_num_threads(), collections.defaultdict(list)
-    for _ in range(parser.parse_args().draws):
-        for name, *row in measure_layer(draw, threads):
+    for _ in range(options.draws):
+        for name, *row in measure_layer(draw, threads, options.only):
             rows[name].append(row)
     rates = json.loads(choice.RATES_FILE.read_text())
-    rates[str(VECTOR_BITS)] = {name: fit(name, rows[name], threads) for name in sorted(rows)}
+    rates[str(VECTOR_BITS)] |= {name: fit(name, rows[name], threads) for name in sorted(rows)}
     choice.RATES_FILE.write_text(json.dumps(rates, indent=2) + "\n")
 
 

@@ -5,11 +5,13 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlfast import ops
 from mlfast.kernels.cpu.conv import choice, depthwise
+from mlfast.kernels.cpu.conv.winograd import signals
 from mlfast.kernels.cpu.target import lane_count
 from tests.accuracy import assert_identical, assert_near
 from tests.backends import on_backend, thread_count
@@ -33,6 +35,8 @@ LAYERS = {  # widths are the groups, and each one's channels and filters
     "implicit": ANY,
     "direct": ANY | STRIPS,
     "folded": ANY | STRIPS | {"kernel": [(3, 3), (2, 5)], "stride": [1], "widths": [(1, 20, 3)]},
+    "signal": STRIPS
+    | {"kernel": [(1, 5), (1, 7), (1, 16)], "stride": [1, 2], "padding": [(0, 3)], "pool": [None]},
     "Winograd": WINOGRAD | {"widths": [(1, 3, 17), (1, 20, 48), (1, 70, 133), (1, 270, 9)]},
     "depthwise": {
         "kernel": [(3, 3), (5, 3), (2, 9)],
@@ -50,11 +54,16 @@ def test_matches_float64_with_the_same_bits_on_any_threads(algorithm, data):
     def draw(*choices):
         return data.draw(st.sampled_from(choices))
 
-    (kinds,) = (kinds for word, kinds in LAYERS.items() if word in algorithm.name)
+    kinds = next(kinds for word, kinds in LAYERS.items() if word in algorithm.name)
     options = {name: draw(*choices) for name, choices in kinds.items()}
     kernel, (groups, channels, filters) = options.pop("kernel"), options.pop("widths")
-    options |= {"groups": groups, "padding": draw(0, 1, 3), "pool": draw(None, None, "max", "avg")}
+    options = {
+        "groups": groups,
+        "padding": draw(0, 1, 3),
+        "pool": draw(None, "max", "avg"),
+    } | options
     size = [2 * side + data.draw(st.integers(4, 30)) for side in kernel]
+    size = (1, 4 * size[1]) if "signal" in algorithm.name else size
     torch.manual_seed(0)
     shape = draw(1, 3), groups * channels, groups * filters, size, kernel
     sample = samples.conv(*shape, draw(True, False), draw(True, False), **options)
@@ -85,6 +94,22 @@ def test_nan_stays_in_its_own_group(group):
     assert chosen == ["depthwise"]
     spoiled = out.isnan().any(3).any(2)[0].nonzero().flatten().tolist()
     assert spoiled == ([9] if group == 1 else [8, 9, 10, 11])
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("outlier", [math.nan, math.inf, -9999, -3.4e38])
+def test_outlier_in_a_signal_reaches_only_the_outputs_that_read_it(outlier, stride):
+    signal, weight = 1 + torch.rand(1, 20, 200), torch.randn(24, 20, 7) / 100
+    signal[:, :, 150:] = 0
+    clean = F.conv1d(signal.double(), weight.double(), stride=stride)
+    signal[0, 3, 61] = outlier
+    reads_it = F.max_pool1d(~(signal[:, 3].abs() < 9) * 1.0, 7, stride)[0] > 0
+    with preferring(signals.FORWARD) as chosen, on_backend("numba"):
+        out = ops.conv1d(signal, weight, stride=stride)
+    assert chosen == [signals.FORWARD.name]
+    assert_near(out[..., ~reads_it], clean[..., ~reads_it])
+    assert (out[..., reads_it] - clean[..., reads_it]).abs().nan_to_num(99).mean() > 9
+    assert not out[..., 150 // stride :].any()
 
 
 def test_every_kind_of_work_has_a_rate_at_both_widths():

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mlfast.kernels.cpu.conv.choice import Setting
 
 TORCH_FORWARD, TORCH_INPUT, TORCH_WEIGHT = "torch", "torch input gradient", "torch weight gradient"
+TORCH_POOL, TORCH_UNPOOL = "torch pooling", "torch pooling gradient"
 
 _FEWEST_PRODUCTS = 1 << 19  # with fewer, no gain could repay compiling a kernel
 _FLOAT64_SLOWDOWN = 3  # torch has no fast float64 convolution
@@ -36,6 +37,15 @@ def torch_work(problem: Problem, setting: "Setting") -> dict[str, float]:
     }
 
 
+def pooling_work(problem: Problem, setting: "Setting") -> dict[str, float]:
+    """Of the 2 x 2 pooling that our kernels do on the way, and torch in a pass of its own."""
+    return {
+        "calls": 1,
+        "values": problem.outputs,
+        "planar values": problem.outputs * setting.is_planar,
+    }
+
+
 @constant_when_compiled
 def kernels_win(
     options: tuple[Any, ...],
@@ -44,6 +54,7 @@ def kernels_win(
     weight: Sequence[int],
     is_planar: bool,
     is_masked: bool,
+    is_pooled: bool,
     for_input: bool,
     for_weight: bool,
 ) -> bool:
@@ -69,4 +80,6 @@ def kernels_win(
             for part in parts:
                 best = choice.cheapest(algorithms, part, setting)  # type: ignore[type-var]
                 ours += choice.cost(best, part, setting, threads)  # type: ignore[type-var]
+    for name in (TORCH_POOL, TORCH_UNPOOL)[: is_pooled * (1 + (for_input or for_weight))]:
+        theirs += choice.nanoseconds(name, pooling_work(problem, setting), threads)
     return _MARGIN * ours < theirs * (_FLOAT64_SLOWDOWN if dtype == torch.float64 else 1)

@@ -66,13 +66,14 @@ def _cpu_kernels_win(tensors: Tensors, options: Options) -> bool:
     shapes = image_shape(input, options.axes), image_shape(weight, options.axes)
     is_planar = options.axes == 1 or (input.stride(-3) != 1 and weight.stride(1) != 1)
     needs = needs_gradient(input), needs_gradient(*tensors[1:3])
-    is_masked = options.pool != Pool.NONE or (options.relu and any(needs))
+    is_pooled = options.pool != Pool.NONE and options.pool_size == _FUSED_WINDOW
+    setting = bool(is_planar), is_pooled or (options.relu and any(needs)), bool(is_pooled)
     # The compiler passes on only plain tuples, and `index` makes it fix an option's value.
     geometry = tuple(
         tuple(map(operator.index, x)) if isinstance(x, tuple) else operator.index(x)
         for x in options.geometry
     )
-    return cost.kernels_win(geometry, input.dtype, *shapes, bool(is_planar), is_masked, *needs)
+    return cost.kernels_win(geometry, input.dtype, *shapes, *setting, *needs)
 
 
 def _choose_backend(tensors: Tensors, options: Options) -> str | None:

@@ -16,9 +16,11 @@ from tests.ops.samples import with_spectrum
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def through_cusolver(request):
+    as_on_a_gpu = {"_linalg": lambda a: cusolver, "is_cheap_to_read": lambda a: False}
+
     def call(op, matrices):
         with (
-            mock.patch.dict(vars(sys.modules["mlfast.ops.eigh"]), _linalg=lambda a: cusolver),
+            mock.patch.dict(vars(sys.modules["mlfast.ops.eigh"]), as_on_a_gpu),
             mlfast.use_backend("reference"),
         ):
             return op(matrices.to(request.param))

@@ -9,7 +9,7 @@ import torch
 import mlfast
 from mlfast.kernels.eigh_sign import TIE_IN_EPS
 from mlfast.kernels.gpu.eigh import MOST_FEATURES
-from mlfast.ops.covariance import check_observations
+from mlfast.ops.covariance import observations
 from tests.accuracy import EIGENVECTOR_SLACK, assert_identical, assert_near
 from tests.gpu.cuda import host
 from tests.ops.samples import randn
@@ -72,7 +72,7 @@ def test_eigh_of_hard_spectra(run_kernel, n, dtype):
 def test_pca(run_kernel, d, dtype):
     batch, n, k = 35, 27, max(1, d - 1)
     x, weights = (randn(batch, n, d) * 3.0 ** torch.arange(d)).to(dtype), torch.rand(batch, n)
-    data = check_observations(x, weights, 1)
+    data = observations(x, weights, 1)
     inputs = x, data.shares, data.origin(), data.divisors()
     results = run_kernel("pca", (batch, n, d, k), inputs, [(batch, k, d), (batch, k), (batch, d)])
     with mlfast.use_backend("reference"):
