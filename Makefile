@@ -7,13 +7,16 @@ BIN := $(VENV)/bin
 OLDEST_TRITON := 3.6.0
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -p no:benchmark
 
-.PHONY: demo test test-oldest-triton lint docs benchmark sweep install-check gpu-check
+.PHONY: demo test test-slow test-oldest-triton lint docs benchmark sweep install-check gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/mlfast demo --out plots
 
 test: $(VENV)/installed
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/installed
+	$(PYTEST) -m slow
 
 test-oldest-triton: $(VENV)/triton-$(OLDEST_TRITON)
 	PYTHONPATH="$(abspath $<)" $(PYTEST) tests/gpu/triton/test_compilation.py -k test_any

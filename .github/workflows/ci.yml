@@ -20,6 +20,17 @@ jobs:
           cache: pip
       - run: .ci/run
 
+  vector-widths:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - run: make test-slow
+
   # The runner above has no nvcc, and so also shows that mlfast installs without it.
   nvcc:
     runs-on: ubuntu-latest

@@ -49,7 +49,7 @@ def _warm_up() -> None:
     """Use each kernel once, which compiles it or loads it from the cache."""
     with mlfast.use_backend("numba"):
         mlfast.PCA(1).fit(torch.rand(256, 128))
-        ops.pca(torch.rand(32, 16), 1)
+        ops.pca(torch.rand(_BATCH, 32, 16), 1)
         RBM(4, 4).fit(torch.rand(2, 4), epochs=1, progress=False)
         CNN((1, 8, 8), _CHANNELS, 4, 2)(torch.rand(_BATCH, 1, 8, 8)).sum().backward()
 
