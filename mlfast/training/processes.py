@@ -11,6 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+if dist.is_available():
+    # Optimisers import this. If a process group exists by then, its default arguments keep that
+    # group's threads running after it is destroyed, and they can abort the interpreter's exit.
+    import torch.distributed.nn.functional  # noqa: F401
+
 Value = TypeVar("Value")
 
 

@@ -169,3 +169,15 @@ if __name__ == "__main__":
     if rank() == 0:
         supervised(distributed=False)
     mlfast.save(outcomes, str(rank()))
+
+
+def test_a_fit_lets_go_of_the_process_group(tmp_path):
+    program = f"""
+import sys, torch, torch.distributed as dist, mlfast
+dist.init_process_group("gloo", "{(tmp_path / "store").as_uri()}", rank=0, world_size=1)
+group, x = dist.group.WORLD, torch.randn(20, 5)
+before = sys.getrefcount(group)
+mlfast.Trainer(torch.nn.Linear(5, 2), progress=False).fit((x, x[:, 0] > 0))
+print("references added:", sys.getrefcount(group) - before)
+"""
+    assert "references added: 0" in run_python("-c", program, GLOO_SOCKET_IFNAME="lo")
