@@ -53,9 +53,11 @@ print(f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}")
 """
 TABULATE = """
 import json, pathlib
-from benchmarks.tables import tables
-for name, table in tables(json.loads(pathlib.Path("benchmarks.json").read_text())).items():
+from benchmarks.tables import missed_targets, results_of, tables
+results = results_of(json.loads(pathlib.Path("benchmarks.json").read_text()))
+for name, table in tables(results).items():
     print(f"## {name}", table, sep="\\n\\n", end="\\n\\n")
+print(*missed_targets(results), sep="\\n\\n")
 """
 
 

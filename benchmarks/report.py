@@ -1,5 +1,7 @@
 """Writes pytest-benchmark's results into docs/benchmarks.md, and draws the chart from that page.
 
+It also prints the targets that the run has missed.
+
 Usage: python -m benchmarks.report RESULTS.json DOCS_FOLDER
 """
 
@@ -13,7 +15,7 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks.roofline import peak_flops
-from benchmarks.tables import tables
+from benchmarks.tables import missed_targets, results_of, tables
 from mlfast.kernels.cpu.target import CPU_NAME, VECTOR_BITS
 
 #: The README's chart: a label for each of some rows.
@@ -58,8 +60,8 @@ def _replace_block(page, name, text):
     return block.sub(lambda match: f"{match[1]}{text}\n{match[2]}", page)
 
 
-def _rows_with_targets(page):
-    return re.findall(r"^\| ([^|]+) \|[^|]*\|[^|]*\| ([\d.]+)×[^|]*\| [\d.]+×", page, re.MULTILINE)
+def _speed_ups(page):
+    return dict(re.findall(r"^\| ([^|]+) \|[^|]*\|[^|]*\| ([\d.]+)×", page, re.MULTILINE))
 
 
 def _chart(rows):
@@ -79,13 +81,12 @@ def main(results_path, docs):
     run, peak = json.loads(results_path.read_text()), peak_flops()
     path = docs / "benchmarks.md"
     page = _replace_block(path.read_text(), "machine", _machine(run, peak))
-    for name, table in tables(run, peak).items():
+    for name, table in tables(results_of(run), peak).items():
         page = _replace_block(page, name, table)
     path.write_text(page)
-    rows = _rows_with_targets(page)
-    _chart(rows).savefig(docs / "benchmarks.png", dpi=90)
-    headlines = [(label, dict(rows)[work]) for label, work in HEADLINES.items()]
+    headlines = [(label, _speed_ups(page)[work]) for label, work in HEADLINES.items()]
     _chart(headlines).savefig(docs / "headlines.png", dpi=90)
+    print(*missed_targets(results_of(run)), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,22 @@
-"""Turns the results of races into Markdown tables."""
+"""Turns the results of races into Markdown tables, and into a list of the targets that they miss."""
 
 import statistics
 
 from benchmarks.race import OURS
 
-_HEADER = """\
-| Work | mlfast | Fastest peer | Speed-up | Target | Of peak | Memory, ours / peer's |
-| --- | ---: | --- | ---: | ---: | ---: | ---: |"""
+_COLUMNS = {
+    "Work": "---",
+    "mlfast": "---:",
+    "Fastest peer": "---",
+    "Speed-up": "---:",
+    "Of peak": "---:",
+    "Memory, ours / peer's": "---:",
+}
+
+
+def results_of(run):
+    """The races of pytest-benchmark's `run`, but for those that were interrupted."""
+    return [race["extra_info"] for race in run["benchmarks"] if race["extra_info"]]
 
 
 def _duration(seconds):
@@ -17,40 +27,49 @@ def _ratio(result):
     return result["seconds"][result["peer"]] / result["seconds"][OURS]
 
 
-def _verdict(ratio, target):
-    goal = f"{target:g}×" + " **missed**" * (ratio < target) if target else ""
-    return f"{ratio:.2f}×" + " **loss**" * (ratio < 1), goal
+def _speed_up(ratio):
+    return f"{ratio:.2f}×" + " **loss**" * (ratio < 1)
 
 
-def _mean_rows(results):
-    for name, target in dict.fromkeys(
-        tuple(result["mean"]) for result in results if result["mean"]
-    ):
-        ratio = statistics.geometric_mean(_ratio(r) for r in results if r["mean"] == [name, target])
-        yield f"| {name}, geometric mean | | | {' | '.join(_verdict(ratio, target))} | | |"
+def _means(results):
+    """The name, ratio and target of each geometric mean."""
+    for name, target in dict.fromkeys(tuple(r["mean"]) for r in results if r["mean"]):
+        ratios = [_ratio(r) for r in results if r["mean"] == [name, target]]
+        yield f"{name}, geometric mean", statistics.geometric_mean(ratios), target
 
 
 def _row(result, peak):
     ours, peer = result["seconds"][OURS], result["peer"]
-    cells = (
+    return (
         result["work"],
         _duration(ours),
         f"{_duration(result['seconds'][peer])}, {peer}",
-        *_verdict(_ratio(result), result["target"]),
+        _speed_up(_ratio(result)),
         f"{result['flops'] / ours / peak:.0%}" if result["flops"] else "",
         " / ".join(f"{max(result['memory'][name], 0) / 2**20:.0f}" for name in (OURS, peer))
         + " MiB",
     )
-    return f"| {' | '.join(cells)} |"
 
 
-def tables(run, peak=None):
-    """Each table of pytest-benchmark's `run`, by name. `peak` is the machine's, in FLOP/s."""
-    by_table = {}
-    for result in (benchmark["extra_info"] for benchmark in run["benchmarks"]):
-        if result:  # else the race was interrupted
-            by_table.setdefault(result["table"], []).append(result)
-    return {
-        name: "\n".join([_HEADER, *(_row(r, peak) for r in results), *_mean_rows(results)])
-        for name, results in by_table.items()
-    }
+def _table(results, peak):
+    rows = [_row(result, peak) for result in results]
+    rows += [(name, "", "", _speed_up(ratio), "", "") for name, ratio, _ in _means(results)]
+    columns = zip(_COLUMNS, _COLUMNS.values(), *rows, strict=True)
+    filled = [column for column in columns if any(column[2:])]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*filled, strict=True))
+
+
+def tables(results, peak=None):
+    """Each table, by name. `peak` is the machine's, in FLOP/s."""
+    names = dict.fromkeys(result["table"] for result in results)
+    return {name: _table([r for r in results if r["table"] == name], peak) for name in names}
+
+
+def missed_targets(results):
+    """A line for each race or mean that falls short of the target in its source."""
+    ratios = [(result["work"], _ratio(result), result["target"]) for result in results]
+    return [
+        f"{name}: {ratio:.2f}×, below its target of {target:g}×"
+        for name, ratio, target in (*ratios, *_means(results))
+        if target and ratio < target
+    ]
