@@ -1,4 +1,4 @@
-"""Turns the results of races into Markdown tables, and into a list of the targets that they miss."""
+"""Turns the results of races into Markdown tables, and a list of the targets that they miss."""
 
 import statistics
 
