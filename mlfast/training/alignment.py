@@ -3,6 +3,7 @@
 Outputs of shape (n, 1) and targets of shape (n,) broadcast to (n, n). Always reshaping the targets
 would do the same to a function that squeezes its outputs, so the function is tried on made-up rows:
 one that broadcasts sets each output against every target, and is blind to which row has which.
+One that does so whatever it is given is refused by its `Watch`.
 """
 
 import contextlib
@@ -12,45 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from mlfast.training.classification import are_labels
 from mlfast.training.modes import evaluating
 from mlfast.training.randomness import Randomness
+from mlfast.training.watching import BroadcastError, Watch
 
-_BROADCASTING = (
-    *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.poisson_nll_loss),
-    *(F.kl_div, F.hinge_embedding_loss, F.soft_margin_loss),
-)
 _NEGLIGIBLE = 1e-4  # beside the largest result: far above float32's rounding
-
-
-class _Watch(TorchFunctionMode):
-    """Refuses the calls of torch's losses that run, but on the wrong pairs or on nothing."""
-
-    def __init__(self, were_labels: bool) -> None:
-        super().__init__()
-        self.were_labels = were_labels
-        self.largest_tensor = 0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _BROADCASTING:
-            shape, given = (tuple(tensor.shape) for tensor in args[:2])
-            if shape[:1] == given[:1] and shape != given and np.prod(shape + given) > 1:
-                raise ValueError(f"y must have the outputs' shape {shape}, got {given}")
-        elif func is F.cross_entropy:
-            shape = tuple(args[0].shape)
-            if shape[1:2] == (1,) or (len(shape) == 1 and self.were_labels):
-                raise ValueError(
-                    f"torch's cross-entropy needs a logit for each class, got shape {shape}: "
-                    "for a single logit, use the default loss or BCEWithLogitsLoss"
-                )
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor):
-            self.largest_tensor = max(self.largest_tensor, result.numel())
-        return result
 
 
 def _long_axes(tensor: Tensor) -> list[int]:
@@ -74,8 +44,9 @@ def _reshaped(outputs: Tensor, targets: Tensor) -> Tensor:
 
 def _key(outputs: Tensor, targets: Tensor) -> Any:
     """What decides the form in which a function takes its targets."""
-    is_column = targets.shape[1:] == (1,)
-    return outputs.ndim, targets.ndim, is_column, _are_paired(outputs, targets), targets.dtype
+    is_column, is_paired = targets.shape[1:] == (1,), _are_paired(outputs, targets)
+    can_broadcast = targets.numel() > 1 and len(targets) > 1
+    return outputs.ndim, targets.ndim, is_column, is_paired, can_broadcast, targets.dtype
 
 
 def _trials(outputs: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -141,10 +112,11 @@ class Aligned:
     ) -> None:
         self.function, self.real, self.is_loss = function, real, is_loss
         self._forms: dict[Any, tuple[bool, torch.dtype]] = {}
+        self._has_watched_others = False
 
     def __call__(self, outputs: Any, targets: Tensor) -> Any:
         if not isinstance(outputs, Tensor) or outputs.shape[:1] != targets.shape[:1]:
-            return self.function(outputs, targets)  # only the function knows what goes with what
+            return self._of_other_outputs(outputs, targets)
         if (key := _key(outputs, targets)) in self._forms:
             return self.function(outputs, self.targets_for(outputs, targets))
         other = _reshaped(outputs, targets)
@@ -160,7 +132,16 @@ class Aligned:
         reshapes, dtype = self._forms[_key(outputs, targets)]
         return (_reshaped(outputs, targets) if reshapes else targets).to(dtype)
 
-    def _watched(self, outputs: Tensor, targets: Tensor) -> _Call:
+    def _of_other_outputs(self, outputs: Any, targets: Tensor) -> Any:
+        """Only the function knows what goes with what, so it can be refused but not helped."""
+        if self._has_watched_others:
+            return self.function(outputs, targets)
+        with Watch(outputs, targets, were_labels=False, is_trial=False):
+            result = self.function(outputs, targets)
+        self._has_watched_others = targets.shape[:1] != (1,)
+        return result
+
+    def _watched(self, outputs: Tensor, targets: Tensor, is_trial: bool = False) -> _Call:
         """Call the function with the first of the targets' possible dtypes that it takes."""
         dtypes = [targets.dtype]
         if are_labels(targets):
@@ -169,9 +150,10 @@ class Aligned:
             dtypes = [self.real] * is_regression + [targets.dtype, torch.int64, self.real]
         errors = []
         for dtype in dict.fromkeys(dtypes):
+            given, were_labels = targets.to(dtype), are_labels(targets) and dtype.is_floating_point
             try:
-                with _Watch(are_labels(targets) and dtype.is_floating_point) as watch:
-                    result = self.function(outputs, targets.to(dtype))
+                with Watch(outputs, given, were_labels, is_trial) as watch:
+                    result = self.function(outputs, given)
                 return _Call(result, dtype, watch.largest_tensor)
             except (RuntimeError, TypeError, IndexError) as error:
                 errors.append(error)
@@ -180,14 +162,19 @@ class Aligned:
     def _wants_reshaping(self, outputs: Tensor, targets: Tensor) -> bool:
         """Raises if the shapes differ, and the trials cannot tell which form is meant."""
         running, doubt = set[bool](), "it gives another result for each shape"
+        broadcasts, failure = dict[bool, BroadcastError](), ""
         for rows in _trials(outputs, targets):
             responses = {}
             for reshapes, form in ((False, rows[1]), (True, _reshaped(*rows))):
                 try:
                     responses[reshapes] = self._respond(rows[0], form)
+                except BroadcastError as error:
+                    broadcasts[reshapes] = error
                 except Exception as error:  # whatever a user's function has against these rows
                     failure = f"on made-up rows it raises {error!r}"
             running |= responses.keys()
+            if len(broadcasts) == 2:
+                raise broadcasts[False]
             if meant := _best_forms(responses):
                 if len(meant) == 1:
                     return meant[0]
@@ -207,7 +194,7 @@ class Aligned:
         calls = []
         for rows in (targets, targets.roll(1, 0)):
             with self._unnoticed(outputs.device):
-                calls.append(self._watched(outputs.clone(), rows.clone()))
+                calls.append(self._watched(outputs.clone(), rows.clone(), is_trial=True))
         matched, mixed = (_numbers(call.result) for call in calls)
         is_finite = np.isfinite(matched) & np.isfinite(mixed)
         change = np.abs(matched[is_finite] - mixed[is_finite]).max(initial=0)

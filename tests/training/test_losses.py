@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from sklearn import metrics as stock
 from torch import nn
+from torch.distributions import Normal
+from torch.utils.data import DataLoader
 
 from tests.accuracy import assert_identical, assert_near
 from tests.training.helpers import blobs, quiet
@@ -59,6 +61,8 @@ def test_masks_without_a_channel():
     [
         (1, lambda out, y: F.softplus((out.T - out) * (y[:, None] - y).sign()).mean()),  # ranking
         (1, lambda out, y: (out[:, 0] - (out.T.exp() * (y >= y[:, None])).sum(1).log()).mean()),
+        (1, lambda out, y: (out - y.flatten()[None]).abs().mean() - (out - out[:, 0]).abs().mean()),
+        (1, lambda out, y: out[y.flatten() > 0].sum() + (y.flatten() @ out).sum()),
         (3, lambda out, y: ((out - y[:, None]) * torch.arange(3)).relu().mean()),
         (2, lambda out, y: ((out[:, 0] - y) ** 2 * (-out[:, 1]).exp() + out[:, 1]).mean()),
     ],
@@ -80,7 +84,22 @@ def test_broadcasting_that_is_meant_stays(width, loss, y_shape):
             1,
             torch.randn(32),
             lambda out, y: (out - y).abs().mean() + 3 * (out[:, 0] - y).abs().mean(),
-            "may broadcast them",
+            "broadcasts shape",
+        ),
+        (1, torch.randn(32), lambda out, y: (out - y.squeeze()).square().mean(), "broadcasts"),
+        (1, torch.randn(32, 1), lambda out, y: (out - y.flatten().to(out)).norm(), "broadcasts"),
+        (1, torch.randn(32), lambda out, y: torch.dist(out[:, 0], y.view(-1, 1)), "broadcasts"),
+        (
+            1,
+            torch.randn(32),
+            lambda out, y: squared(out, y) + (out * (y.flatten() > 0)).mean(),
+            "broadcasts",
+        ),
+        (
+            2,
+            torch.randn(32),
+            lambda out, y: -Normal(out[:, :1], out[:, 1:].exp()).log_prob(y.flatten()).mean(),
+            "broadcasts",
         ),
         (1, torch.arange(32) % 2, nn.CrossEntropyLoss(), "a logit for each class"),
         (1, torch.rand(32, 1), partial(F.cross_entropy), "a logit for each class"),
@@ -93,6 +112,29 @@ def test_what_cannot_be_aligned_is_refused(width, y, loss, message):
     with pytest.raises(ValueError, match=message):
         quiet(model, loss=loss).fit((torch.randn(32, 2), y))
     assert_identical(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("rows_at_first", [1, 8])
+@pytest.mark.parametrize(
+    ("wrap", "loss"),
+    [
+        (lambda out: out[:, 0], lambda out, y: (out - y[:, None]).abs().mean()),
+        (lambda out: (out, out.exp()), lambda out, y: F.gaussian_nll_loss(out[0], y, out[1])),
+        (lambda out: {"mean": out}, lambda out, y: (out["mean"] - y).abs().mean()),
+    ],
+)
+def test_broadcasting_is_refused_whatever_the_outputs(wrap, loss, rows_at_first):
+    model = nn.Linear(2, 1)
+    model.register_forward_hook(lambda _, __, out: wrap(out))
+    batches = [(torch.randn(rows, 2), torch.randn(rows)) for rows in (rows_at_first, 8)]
+    with pytest.raises(ValueError, match=r"broadcasts shape \(n, 1\) against \(n,\)"):
+        quiet(model, loss=loss).fit(DataLoader(batches, batch_size=None))
+
+
+def test_a_metric_that_broadcasts_in_numpy_is_refused():
+    metrics = {"mae": lambda out, y: np.abs(out.numpy() - y.numpy().ravel()).mean()}
+    with pytest.raises(ValueError, match="broadcasts shape"):
+        quiet(nn.Identity(), loss="mse").evaluate((torch.randn(9, 1), torch.randn(9)), metrics)
 
 
 @pytest.mark.parametrize(
