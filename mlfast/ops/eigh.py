@@ -21,6 +21,7 @@ from mlfast.ops.eigh_derivatives import (
     are_close,
     is_cheap_to_read,
     is_last_derivative,
+    roughened,
     with_derivatives,
 )
 from mlfast.ops.precision import as_dtype, is_autocast, stand_in, working_dtype
@@ -106,15 +107,15 @@ def with_second_chance(kernel: Plan, position: int, solve: Callable[[Tensor], An
     return plan
 
 
-def _plan_cpu(a: Tensor, wants_vectors: bool = True) -> Plan:
+def _plan_cpu(a: Tensor, is_rough: bool, wants_vectors: bool = True) -> Plan:
     from mlfast.kernels.cpu.eigh.solver import eigh
     from mlfast.kernels.cpu.recording import Recording
 
-    return with_second_chance(Recording(eigh, a, wants_vectors), 0, _solve_with_torch)
+    return with_second_chance(Recording(eigh, a, wants_vectors, is_rough), 0, _solve_with_torch)
 
 
 def _plan_values_cpu(a: Tensor) -> Plan:
-    solve = _plan_cpu(a, wants_vectors=False)
+    solve = _plan_cpu(a, is_rough=False, wants_vectors=False)
     return lambda a: solve(a)[0]
 
 
@@ -125,12 +126,13 @@ def _plan_gradient(*arguments: Tensor | None) -> Plan:
     return Recording(eigh_gradient, *arguments)
 
 
-def _solve_gpu(a: Tensor, wants_vectors: bool) -> tuple[Tensor, Tensor]:
+def _solve_gpu(a: Tensor, is_rough: bool, wants_vectors: bool = True) -> tuple[Tensor, Tensor]:
     values, rows = gpu_kernels.eigh(a, wants_vectors)  # no second chance, which would need a wait
-    return values, rows.mT.detach()
+    vectors = rows.mT.detach()
+    return values, vectors.copy_(roughened(values, vectors)) if is_rough else vectors
 
 
-def _eigh_fake(a: Tensor) -> tuple[Tensor, Tensor]:
+def _eigh_fake(a: Tensor, _: bool) -> tuple[Tensor, Tensor]:
     n = a.shape[-1]
     return a.new_empty(a.shape[:-1]), a.new_empty_strided(a.shape, (n * n, 1, n))
 
@@ -152,9 +154,9 @@ _eigh_gradient = KernelOp(
 )
 _eigh = KernelOp(
     "_eigh",
-    "(Tensor a) -> (Tensor, Tensor)",
+    "(Tensor a, bool is_rough) -> (Tensor, Tensor)",
     cpu=_plan_cpu,
-    gpu=unplanned(lambda a: _solve_gpu(a, wants_vectors=True)),
+    gpu=unplanned(_solve_gpu),
     fake=_eigh_fake,
     setup_context=eigh_derivatives.setup_context,
     backward=_backward,
@@ -163,7 +165,7 @@ _eigvalsh = KernelOp(
     "_eigvalsh",
     "(Tensor a) -> Tensor",
     cpu=_plan_values_cpu,
-    gpu=unplanned(lambda a: _solve_gpu(a, wants_vectors=False)[0]),
+    gpu=unplanned(lambda a: _solve_gpu(a, is_rough=False, wants_vectors=False)[0]),
     fake=lambda a: a.new_empty(a.shape[:-1]),
 )
 
@@ -179,10 +181,10 @@ def choose_eigensolver(op: str, a: Tensor) -> str | None:
     return choose_kernel(op, converted, wins=wins, obstacle=obstacle, gpu="cuda")
 
 
-def _solve_with_kernel(a: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+def _solve_with_kernel(a: Tensor, backend: str, is_rough: bool = False) -> tuple[Tensor, Tensor]:
     if a.ndim == 3:
-        return _eigh(a, backend)
-    values, vectors = _eigh(a.reshape(-1, *a.shape[-2:]), backend)
+        return _eigh(a, is_rough, backend)
+    values, vectors = _eigh(a.reshape(-1, *a.shape[-2:]), is_rough, backend)
     return values.view(a.shape[:-1]), vectors.view(a.shape)
 
 
@@ -214,13 +216,14 @@ def _plan_solver(A: Tensor, UPLO: str, wants_vectors: bool) -> Plan:
     working = A.dtype if A.is_complex() else working_dtype(A)
     is_converted_back = working != A.dtype and not is_autocast(A)  # as torch's under autocast
     is_differentiated, is_torchs = may_be_differentiated(A), A.numel() == 0 or A.is_complex()
+    is_rough = is_differentiated and wants_vectors and not is_torchs
     backend = choose_eigensolver("eigh" if wants_vectors else "eigvalsh", A)
 
     def solve(a: Tensor) -> tuple[Tensor, ...]:
         if not (wants_vectors or is_differentiated or a.numel() == 0):
             return (_values_alone(a, backend),)
         if backend:
-            return _solve_with_kernel(a, backend)
+            return _solve_with_kernel(a, backend, is_rough)
         if is_torchs:
             return _linalg(a).eigh(a)
         if is_differentiated:
@@ -229,7 +232,10 @@ def _plan_solver(A: Tensor, UPLO: str, wants_vectors: bool) -> Plan:
 
     def plan(A: Tensor, *_: Any) -> tuple[Tensor, ...]:
         results = solve(as_dtype(A if UPLO in "Ll" else A.mH, working))
-        return tuple(result.to(A.dtype) for result in results) if is_converted_back else results
+        if not is_converted_back:
+            return results
+        results = tuple(result.to(A.dtype) for result in results)
+        return (results[0], roughened(*results)) if is_rough else results  # rounding smoothed them
 
     return plan
 

@@ -3,7 +3,11 @@
 A change dA turns vector j towards vector i by (vᵢᵀ dA vⱼ) / (λⱼ - λᵢ). At a repeated eigenvalue
 that is a division by 0, and what is right depends on the function that uses the vectors. A
 projector, or one that ignores them, has no such term. `V f(λ) Vᵀ` has one that holds f′(λ), which
-cannot be seen from here.
+cannot be seen from here, and so gets NaN.
+
+The gradient of the values tells the two apart: it is f′(λ) vᵀ W v, for the loss's weights W. But
+vectors as regular as a diagonal matrix's can make that exactly 0 where vᵢᵀ W vⱼ is not. So if
+autograd follows them, the vectors of a repeated value are `roughened`, as a dense matrix's are.
 """
 
 import inspect
@@ -11,9 +15,10 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from mlfast.kernels.eigh_ties import CLOSE, NOISE, REPEATED
+from mlfast.kernels.eigh_ties import CLOSE, NOISE, REPEATED, ROUGH, roughness
 from mlfast.ops.checks import is_readable
 from mlfast.ops.dispatch.internals import Function, derivative_transforms, is_transformed
 from mlfast.ops.precision import full_precision
@@ -71,6 +76,26 @@ def are_close(values: Tensor) -> Tensor:
     return (values.diff() <= _closeness(values)).any(-1)
 
 
+def roughened(
+    values: Tensor, vectors: Tensor, are_singular: bool = False, first_position: int = 0
+) -> Tensor:
+    """A copy, with rounding errors in the columns whose values repeat, or are singular and 0.
+
+    Each entry moves by a few of its last bits, and a 0 by the square of the machine epsilon.
+    """
+    eps, sizes = torch.finfo(vectors.dtype).eps, values.detach().abs()
+    width = REPEATED * eps * sizes.amax(-1, keepdim=True)
+    is_near = F.pad(values.detach().diff().abs() <= width, (1, 1))
+    is_tied = is_near[..., :-1] | is_near[..., 1:] | ((sizes <= width) & are_singular)
+    if is_cheap_to_read(is_tied) and not is_tied.any():
+        return vectors.clone()
+    length, count = vectors.shape[-2:]
+    positions = torch.arange(count * length, device=vectors.device).view(count, length).T
+    steps = eps * roughness(first_position + positions).to(vectors.dtype)
+    is_tied = F.pad(is_tied, (0, count - values.shape[-1])).unsqueeze(-2)
+    return vectors + steps * is_tied * (ROUGH * vectors.detach() + eps)
+
+
 def _divide(numerators: Tensor, gaps: Tensor, is_left_out: Tensor) -> Tensor:
     return torch.where(is_left_out, 0, numerators) / torch.where(is_left_out, 1, gaps)
 
@@ -110,19 +135,15 @@ def rotations_near_ties(
     is_unknown = is_pair & ~is_flat & (widths <= NOISE * blur)
     is_zero = is_flat
     if d_values is not None:
-        # Of a multiple of the identity, only `V f(λ) Vᵀ` has a derivative, even if f(λ) is 0.
-        is_scalar = is_tied.flatten(-2).all(-1)[..., None, None]
-        is_zero = is_flat & ~is_scalar & ~_may_depend_on_values(turn, d_values, noise)
+        is_zero = is_flat & ~_may_depend_on_values(turn, d_values, noise)
         # A term as large as the values' own would be lost in the noise.
         is_drowned = is_tied | (noise > widths * d_values.abs().amax(-1)[..., None, None])
         is_unknown = is_unknown | (is_flat & ~is_zero & is_drowned)
     constant = skew.detach() if torch.is_grad_enabled() else skew
     skew = skew - torch.where(is_zero, constant, 0)  # 0, but with its derivative
     rotations = _divide(skew, gaps, ~is_pair | (is_zero & is_tied))
-    if d_values is not None and torch.is_grad_enabled():  # as `jvp`, for its double-backward form
-        rotations = (
-            rotations + _zero_without_slope(d_values, (is_tied & is_pair).any(-1)).diag_embed()
-        )
+    if torch.is_grad_enabled():  # as `jvp`, for its double-backward form
+        rotations = rotations + _zero_without_slope(skew, is_tied & is_pair)
     return torch.where(is_unknown, math.nan, rotations)
 
 
@@ -134,17 +155,18 @@ def _careful_rotations(
 
 
 def turns_and_slopes(
-    change: Tensor, values: Tensor, errors: Tensor, uses_vectors: bool
+    change: Tensor, terms: Tensor, values: Tensor, errors: Tensor, uses_vectors: bool
 ) -> tuple[Tensor, Tensor]:
     """How a symmetric change, in the vectors' basis, turns them and moves the values.
 
-    Tied vectors do not turn into each other, which is right for a projector. It is wrong for
-    `V f(λ) Vᵀ`, which gets NaN from the values that the change splits.
+    `terms` is the size of the terms that each of its entries is a sum of. A change that couples two
+    tied vectors makes them jump, and no finite turn leaves them eigenvectors.
     """
     is_tied = _ties(values, errors, REPEATED)
+    is_split = is_tied & (change.abs() > REPEATED * torch.finfo(change.dtype).eps * terms)
     rotations = _divide(change, _differences(values), is_tied | ~off_diagonal(values))
-    is_split = (is_tied & (change != 0)).any(-1) & uses_vectors
-    return rotations, torch.where(is_split, math.nan, change.diagonal(0, -2, -1))
+    slopes = torch.where(is_split.any(-1) & uses_vectors, math.nan, change.diagonal(0, -2, -1))
+    return torch.where(is_split, math.nan, rotations), slopes
 
 
 def _rotations(turn: Tensor, values: Tensor, vectors: Tensor, d_values: Tensor | None) -> Tensor:
@@ -213,7 +235,7 @@ class _Eigenpairs(torch.autograd.Function):
     def forward(
         matrix: Tensor, values: Tensor, vectors: Tensor, uses_vectors: bool
     ) -> tuple[Tensor, Tensor]:
-        return values.clone(), vectors.clone()
+        return values.clone(), roughened(values, vectors) if uses_vectors else vectors.clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
@@ -240,7 +262,8 @@ class _EigenpairsWithJvp(_Eigenpairs):
         values, vectors = ctx.saved_tensors
         with full_precision(values):
             change, errors = vectors.mT @ tangents[0] @ vectors, rounding_errors(values, vectors)
-            rotations, slopes = turns_and_slopes(change, values, errors, ctx.uses_vectors)
+            terms = vectors.mT.abs() @ tangents[0].abs() @ vectors.abs()
+            rotations, slopes = turns_and_slopes(change, terms, values, errors, ctx.uses_vectors)
             return slopes, vectors @ rotations
 
 

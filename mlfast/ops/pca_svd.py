@@ -32,15 +32,15 @@ def moving_pairs(
     `left` is given if the rows are wide. In the singular vectors' basis the matrix of squares is
     diagonal, so no gap is lost in it.
     """
-    components = right[..., :k, :]
     turned = right.flip(-2) @ rows.mT if left is None else left.flip(-1).mT @ rows
     identity = torch.ones_like(values).diag_embed()
     pairs = with_derivatives(turned @ turned.mT, values.flip(-1), identity)
     variances, mixtures = largest_pairs(*pairs, k)
+    components = mixtures @ right.flip(-2)
     if left is None:
-        return mixtures @ right.flip(-2), variances
+        return components, variances
     moving = orthonormal_rows(mixtures @ turned)
-    return components + (moving - moving.detach()), variances
+    return components.detach() + (moving - moving.detach()), variances
 
 
 def by_svd(data: Observations, k: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -45,11 +45,11 @@ def svd_with_torch(a: Tensor, is_full: bool) -> Factors:
     return Factors((u.mT * left_signs).contiguous().mT, s, (vh * signs).contiguous())
 
 
-def _plan_cpu(a: Tensor, is_full: bool, wants_vectors: bool) -> Plan:
+def _plan_cpu(a: Tensor, is_full: bool, wants_vectors: bool, is_rough: bool) -> Plan:
     from mlfast.kernels.cpu.recording import Recording
     from mlfast.kernels.cpu.svd.solver import svd
 
-    kernel = Recording(svd, a, is_full, wants_vectors)
+    kernel = Recording(svd, a, is_full, wants_vectors, is_rough)
     return with_second_chance(kernel, 1, lambda a: svd_with_torch(a, is_full))
 
 
@@ -84,9 +84,9 @@ def _backward(ctx: Any, *gradients: Tensor | None) -> Tensor | None:
 
 _svd = KernelOp(
     "_svd",
-    "(Tensor a, bool is_full, bool wants_vectors) -> (Tensor, Tensor, Tensor)",
+    "(Tensor a, bool is_full, bool wants_vectors, bool is_rough) -> (Tensor, Tensor, Tensor)",
     cpu=_plan_cpu,
-    fake=fake_factors,
+    fake=lambda a, is_full, wants_vectors, _: fake_factors(a, is_full, wants_vectors),
     setup_context=_setup_context,
     backward=_backward,
 )
@@ -137,7 +137,8 @@ def _decompose(A: Tensor, is_full: bool, wants_vectors: bool) -> Plan:
     def solve(a: Tensor) -> tuple[Tensor, ...]:
         if backend:
             matrices = a if a.ndim == 3 else a.reshape(-1, m, n)
-            factors = _svd(matrices, is_full, wants_vectors or is_differentiated, backend)
+            wishes = wants_vectors or is_differentiated, wants_vectors and is_differentiated
+            factors = _svd(matrices, is_full, *wishes, backend)
             factors = factors if wants_vectors else factors[1:2]
             return factors if a.ndim == 3 else tuple(x.view(*batch, *x.shape[1:]) for x in factors)
         if a.numel() == 0 or a.is_complex():
@@ -151,7 +152,11 @@ def _decompose(A: Tensor, is_full: bool, wants_vectors: bool) -> Plan:
 
     def plan(A: Tensor, *_: bool) -> tuple[Tensor, ...]:
         results = solve(as_dtype(A, working))
-        return tuple(x.to(A.dtype) for x in results) if is_converted_back else tuple(results)
+        if is_converted_back:
+            results = tuple(x.to(A.dtype) for x in results)
+            if wants_vectors and is_differentiated and A.numel():  # the rounding smoothed them
+                results = Factors(*results).roughened()
+        return tuple(results)
 
     return plan
 

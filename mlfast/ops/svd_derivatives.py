@@ -18,7 +18,9 @@ from mlfast.ops.eigh_derivatives import (
     larger,
     off_diagonal,
     rotations_near_ties,
+    roughened,
     rounding_errors,
+    symmetric,
     turns_and_slopes,
     with_stored_signature,
     without_second_derivative_at_ties,
@@ -40,6 +42,12 @@ class Factors(NamedTuple):
     def transposed(self) -> "Factors":
         """That of the transposed matrix."""
         return Factors(self.vh.mT, self.s, self.u.mT)
+
+    def roughened(self) -> "Factors":
+        """With `roughened` copies of the vectors, each side in its own way."""
+        u, s, vh = self
+        right = roughened(s, vh.mT, True, first_position=u.shape[-2] * vh.shape[-1])
+        return Factors(roughened(s, u, True), s, right.mT.clone())  # not a view
 
     def errors(self) -> Tensor:
         """How far rounding the matrix moves each singular value."""
@@ -139,7 +147,8 @@ def _svd_change(factors: Factors, change: Tensor, uses_vectors: bool) -> Factors
     u, s, vh = factors
     moved = change @ vh.mT
     core, noise = u.mT @ moved, _noise(_norms(moved))
-    alike, d_s = turns_and_slopes((core + core.mT) / 2, s, factors.errors(), uses_vectors)
+    terms = symmetric(u.mT.abs() @ change.abs() @ vh.mT.abs())
+    alike, d_s = turns_and_slopes(symmetric(core), terms, s, factors.errors(), uses_vectors)
     against = _over_sums(core, factors, noise)
     d_u = u @ (alike + against) + _outside(moved, factors, noise)
     return Factors(d_u, d_s, (alike - against).mT @ vh)
@@ -170,6 +179,8 @@ class _Svd(torch.autograd.Function):
     def forward(
         matrix: Tensor, u: Tensor, s: Tensor, vh: Tensor, uses_vectors: bool
     ) -> tuple[Tensor, ...]:
+        if uses_vectors:
+            return tuple(Factors(u, s.clone(), vh).roughened())
         return u.clone(), s.clone(), vh.clone()
 
     @staticmethod

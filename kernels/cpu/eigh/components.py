@@ -15,6 +15,7 @@ from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.covariance.small import centre_column
 from mlfast.kernels.cpu.eigh.gradient import Spectrum, pull_back
 from mlfast.kernels.cpu.eigh.solver import LINES, solve, solving_cost
+from mlfast.kernels.cpu.eigh.ties import roughen
 from mlfast.kernels.cpu.groups import REGISTERS, fill, load, matrix, multiply, reorder, store
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.recording import temporary
@@ -121,6 +122,8 @@ def _components_of_group(
         lines[0, i] = maximum(0, lines[0, i] / divisor)
         sign = groups.sign_within(a[i], float_format(x).eps)
         groups.scale(a[i], where(lines[0, i] >= 0, sign, math.nan), a[i])
+    if len(all_rows) > 0:  # they are kept for a gradient
+        roughen(lines[0], a, float_format(x).eps, False, 0)
     groups.rank(lines[0], True, lines[1])
     reorder(lines[:1].T, lines[1], values)
     k = components.shape[1]

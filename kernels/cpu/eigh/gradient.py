@@ -63,10 +63,6 @@ def divide_by_gaps(turn: View, spectrum: Spectrum) -> None:
     """Replace `turn` by its skew part over the gaps, with `d_values` on the diagonal."""
     values, d_values, errors, sizes, has_d_values, eps = spectrum
     closeness, steepest = CLOSE * eps * peak(values), peak(d_values)
-    is_scalar = closeness >= 0
-    for i in range(len(values) if has_d_values else 0):
-        for j in range(i):
-            is_scalar &= abs(values[j] - values[i]) <= REPEATED * maximum(errors[i], errors[j])
     for i in range(len(values)):
         for j in range(i):
             skew, gap = 0.5 * (turn[i, j] - turn[j, i]), values[j] - values[i]
@@ -77,7 +73,7 @@ def divide_by_gaps(turn: View, spectrum: Spectrum) -> None:
                 is_blind = maximum(abs(turn[i, i]), abs(turn[j, j])) <= noise
                 has_slope = (d_values[i] != 0) | (d_values[j] != 0)
                 is_mixed = is_blind & (maximum(abs(turn[i, j]), abs(turn[j, i])) > noise)
-                is_zero = is_flat & ~(is_scalar | has_slope | is_mixed)
+                is_zero = is_flat & ~(has_slope | is_mixed)
                 is_drowned = (abs(gap) <= REPEATED * blur) | (noise > abs(gap) * steepest)
                 is_unknown |= is_flat & ~is_zero & is_drowned
             turn[i, j] = turn[j, i] = where(is_unknown, math.nan, where(is_zero, 0, skew / gap))

@@ -7,10 +7,11 @@ from torch import Tensor
 from mlfast.kernels.cpu import groups
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.eigh.qr import diagonalize
+from mlfast.kernels.cpu.eigh.ties import roughen
 from mlfast.kernels.cpu.eigh.tridiagonal import tridiagonalize
 from mlfast.kernels.cpu.groups import leading_sign, load, matrix, normalize, rank, store_ranked
 from mlfast.kernels.cpu.recording import temporary
-from mlfast.kernels.cpu.simd import where
+from mlfast.kernels.cpu.simd import float_format, where
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View
 
@@ -38,8 +39,9 @@ def solve(a: View, lines: View, wants_vectors: bool) -> None:
 
 @jit
 def _solve_group(
-    group: int, matrices: View, values: View, bases: View, squares: View, work: View
+    group: int, matrices: View, is_rough: bool, out: tuple[View, View], squares: View, work: View
 ) -> None:
+    values, bases = out
     a, n, wants_vectors = load(matrices, group, squares[0]), matrices.shape[1], len(bases) > 0
     lines = matrix(work[0], LINES, n)
     solve(a, lines, wants_vectors)
@@ -49,17 +51,21 @@ def _solve_group(
         for i in range(n):
             sign = where(lines[0, i] == lines[0, i], leading_sign(a[i]), math.nan)
             groups.scale(a[i], sign, a[i])
+        if is_rough:
+            roughen(lines[0], a, float_format(a).eps, False, 0)
         store_ranked(squares[0], work[1], squares[1], bases, group)
 
 
-def eigh(matrices: Tensor, wants_vectors: bool = True) -> tuple[Tensor, Tensor]:
+def eigh(
+    matrices: Tensor, wants_vectors: bool = True, is_rough: bool = False
+) -> tuple[Tensor, Tensor]:
     """Solve the lower triangles of (batch, n, n). Returns ascending values and vectors in columns.
 
-    A matrix that is not finite, or that does not converge, gets NaN.
+    A matrix that is not finite, or that does not converge, gets NaN. See `roughen` for `is_rough`.
     """
     (batch, n, _), dtype = matrices.shape, matrices.dtype
     values, bases = temporary(matrices, batch, n), temporary(matrices, batch * wants_vectors, n, n)
     work = groups.buffers(dtype, 2, n * n), groups.buffers(dtype, 2, LINES * n)
     size = groups.tasks(matrices, solving_cost(n))
-    launch(_solve_group, matrices, values[..., None], bases, *work, **size)
+    launch(_solve_group, matrices, is_rough, (values[..., None], bases), *work, **size)
     return values, bases.mT

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mlfast.kernels.cpu import groups
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
+from mlfast.kernels.cpu.eigh.ties import roughen
 from mlfast.kernels.cpu.groups import leading_sign, load, matrix, multiply, store, store_ranked
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import Vector, broadcast, float_format, minimum, sqrt, where
@@ -76,7 +77,9 @@ def _decompose(
 
 
 @jit
-def _svd_of_group(group: int, matrices: View, out: tuple[View, ...], work: _Work) -> None:
+def _svd_of_group(
+    group: int, matrices: View, is_rough: bool, out: tuple[View, ...], work: _Work
+) -> None:
     (lefts, values, rights), (_, m, n) = out, matrices.shape
     left, right = matrix(work.left, lefts.shape[1], m), matrix(work.right, rights.shape[1], n)
     lines, ranks = matrix(work.lines, _LINES, min(m, n)), matrix(work.ranks, 1, max(m, n))[0]
@@ -93,6 +96,9 @@ def _svd_of_group(group: int, matrices: View, out: tuple[View, ...], work: _Work
             groups.scale(right[i], sign, right[i])
         if i >= min(m, n):
             ranks[i] = i
+    if is_rough:
+        roughen(lines[0], left, float_format(left).eps, True, 0)
+        roughen(lines[0], right, float_format(right).eps, True, m * n)
     store_ranked(work.left, work.ranks, work.spare, lefts, group)
     store_ranked(work.right, work.ranks, work.spare, rights, group)
 
@@ -139,7 +145,9 @@ def _work(matrices: Tensor, largest: int) -> tuple[_Work, dict[str, int]]:
     return _Work(*(groups.buffer(dtype, size) for size in sizes)), groups.tasks(matrices, cost)
 
 
-def svd(matrices: Tensor, is_full: bool, wants_vectors: bool) -> tuple[Tensor, Tensor, Tensor]:
+def svd(
+    matrices: Tensor, is_full: bool, wants_vectors: bool, is_rough: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     """U, S and Vh of (batch, m, n). If the vectors are not wanted, theirs is an empty batch."""
     batch, m, n = matrices.shape
     lefts, rights = (
@@ -148,7 +156,7 @@ def svd(matrices: Tensor, is_full: bool, wants_vectors: bool) -> tuple[Tensor, T
     )
     values = temporary(matrices, batch, min(m, n))
     work, size = _work(matrices, max(m, n) ** 2 if is_full else m * n)
-    launch(_svd_of_group, matrices, (lefts, values[..., None], rights), work, **size)
+    launch(_svd_of_group, matrices, is_rough, (lefts, values[..., None], rights), work, **size)
     return lefts.mT, values, rights
 
 

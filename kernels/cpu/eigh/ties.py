@@ -1,0 +1,23 @@
+"""Roughens the vectors of repeated values. ops/eigh_derivatives.py gives the reason."""
+
+from mlfast.kernels.cpu.compiler.jit import jit, subroutine
+from mlfast.kernels.cpu.groups import peak
+from mlfast.kernels.cpu.simd import float_format, to_bits, where
+from mlfast.kernels.cpu.view import View
+from mlfast.kernels.eigh_ties import REPEATED, ROUGH, roughness
+
+jit(roughness)
+
+
+@subroutine
+def roughen(values: View, rows: View, eps: float, are_singular: bool, first_position: int) -> None:
+    """Give rounding errors of size `eps` to the rows whose values repeat, or are singular and 0."""
+    width, length = REPEATED * float_format(values).eps * peak(values), rows.shape[1]
+    for i in range(len(values)):
+        is_tied = abs(values[i]) <= width if are_singular else width < 0
+        for other in range(len(values)):
+            if other != i:
+                is_tied |= abs(values[other] - values[i]) <= width
+        for j in range(length if to_bits(is_tied) else 0):
+            step = eps * roughness(first_position + i * length + j)
+            rows[i, j] = where(is_tied, rows[i, j] + step * (ROUGH * rows[i, j] + eps), rows[i, j])
