@@ -6,6 +6,7 @@ Numba's own pool would overwrite torch's thread count, and aborts after a fork.
 import array
 import contextlib
 import ctypes
+import itertools
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -55,6 +56,13 @@ class _Step(NamedTuple):
     zeroed_bytes: int
 
 
+class _Stretch(NamedTuple):
+    """What a team does in one call."""
+
+    steps: array.array  # a table of `_Step`s
+    jobs: list[Job]  # one for each
+
+
 class _Run(NamedTuple):
     """Addresses and sizes, for all members of the team."""
 
@@ -65,6 +73,7 @@ class _Run(NamedTuple):
     scratch_bytes: int  # of each
     bases: int
     counters: int  # the team's, then the entry point of a kernel that failed
+    ticks: int  # if not 0, where the first member notes when each step ends
 
 
 _STEP_WORDS = len(_Step._fields)
@@ -100,6 +109,17 @@ def _call(*_: types.Type) -> Lowering:
     return types.none, emit
 
 
+@primitive
+def _ticks() -> Lowering:
+    """A clock of unknown rate."""
+
+    def emit(_: Any, builder: Any) -> Any:
+        kind, name = ir.FunctionType(_WORD, []), "llvm.readcyclecounter"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [])
+
+    return types.int64, emit
+
+
 @jit
 def _run_steps(member: int, run: _Run) -> None:
     steps = _words_at(run.steps, run.step_count, _STEP_WORDS)
@@ -108,6 +128,7 @@ def _run_steps(member: int, run: _Run) -> None:
     frame = local(steps, FRAME_WORDS)
     frame[BASES], frame[SCRATCH] = run.bases, run.scratch + member * run.scratch_bytes
     join(team, member)
+    start_tick = _ticks() if run.ticks else 0
     for index in range(len(steps)):
         entry, arguments, start, end, grain, zeroed_bytes = tuple(
             steps[index, word] for word in unrolled(_STEP_WORDS)
@@ -119,6 +140,8 @@ def _run_steps(member: int, run: _Run) -> None:
             _call(entry, first, min(first + grain, end), frame)
         if frame[FAILED]:
             counters[1 + run.members, 0] = entry
+        if run.ticks and member == 0:
+            _words_at(run.ticks, 1, len(steps))[0, index] = _ticks() - start_tick
 
 
 _RUN_SIGNATURE = ((_Run, (int,) * len(_Run._fields)),)
@@ -139,9 +162,9 @@ class Program:
         self._counters = bytes(8 * COUNTER_WORDS * (2 + self.members))
         self._stretches = self._cut_into_stretches(jobs)
 
-    def _cut_into_stretches(self, jobs: Sequence[Job]) -> list[array.array]:
-        """Tables of `_Step`s, each short enough that Ctrl-C need not wait long."""
-        stretches, budget = list[array.array](), 0
+    def _cut_into_stretches(self, jobs: Sequence[Job]) -> list[_Stretch]:
+        """Each is short enough that Ctrl-C need not wait long."""
+        stretches, budget = list[_Stretch](), 0
         for job in jobs:
             grain, arguments = (
                 1 + _WORTH_A_THREAD // (job.cost + 1) // 2,
@@ -150,38 +173,43 @@ class Program:
             at_once = self.members * (1 + BETWEEN_SIGNALS // (job.cost + 1))
             for first in range(0, job.tasks, at_once):
                 if budget <= 0:
-                    stretches.append(array.array("q"))
+                    stretches.append(_Stretch(array.array("q"), []))
                     budget = self.members * BETWEEN_SIGNALS
                 end = min(first + at_once, job.tasks)
                 budget -= (end - first) * job.cost
                 step = _Step(job.entry, arguments, first, end, grain, job.zeroed_bytes)
-                stretches[-1].extend(step)
+                stretches[-1].steps.extend(step)
+                stretches[-1].jobs.append(job)
         return stretches
 
-    def _run_stretches(self, stretches: list[array.array], arena: int, bases: array.array) -> None:
-        scratch = self.members, arena + self._first_scratch, self._scratch_bytes
-        for steps in stretches:
-            counters, (table, words) = array.array("q", self._counters), steps.buffer_info()
-            shared = bases.buffer_info()[0], counters.buffer_info()[0]
-            run = array.array("q", (table, words // _STEP_WORDS, *scratch, *shared))
-            frame = array.array("q", (run.buffer_info()[0], 0, 0, 0))
-            status = _parallel_for(0, self.members, 1, self._entry, frame.buffer_info()[0])
-            if (culprit := counters[-COUNTER_WORDS]) or status or frame[FAILED]:
-                kernel = next((job.kernel for job in self.jobs if job.entry == culprit), _run_steps)
-                raise RuntimeError(f"the kernel {kernel.__module__}.{kernel.__name__} failed")
+    def _run_stretch(self, stretch: _Stretch, bases: array.array, ticks: int = 0) -> None:
+        counters = array.array("q", self._counters)
+        steps = stretch.steps.buffer_info()[0], len(stretch.jobs)
+        scratch = self.members, bases[ARENA] + self._first_scratch, self._scratch_bytes
+        shared = bases.buffer_info()[0], counters.buffer_info()[0], ticks
+        run = array.array("q", (*steps, *scratch, *shared))
+        frame = array.array("q", (run.buffer_info()[0], 0, 0, 0))
+        status = _parallel_for(0, self.members, 1, self._entry, frame.buffer_info()[0])
+        if (culprit := counters[-COUNTER_WORDS]) or status or frame[FAILED]:
+            kernel = next((job.kernel for job in self.jobs if job.entry == culprit), _run_steps)
+            raise RuntimeError(f"the kernel {kernel.__module__}.{kernel.__name__} failed")
+
+    def _time_stretch(self, stretch: _Stretch, bases: array.array) -> list[tuple[Job, float]]:
+        ends, start = array.array("q", [0] * len(stretch.jobs)), time.perf_counter()
+        self._run_stretch(stretch, bases, ends.buffer_info()[0])
+        tick = (time.perf_counter() - start) / max(ends[-1], 1)
+        spans = zip(stretch.jobs, itertools.pairwise([0, *ends]), strict=True)
+        return [(job, (end - begin) * tick) for job, (begin, end) in spans]
 
     def run(self, addresses: Sequence[int] = ()) -> None:
         """Run all jobs. `addresses` are the bases from `FIRST_TENSOR` on."""
         memory = _memory.take(self.arena_bytes + self.members * self._scratch_bytes)
-        arena = memory.data_ptr()
-        bases = array.array("q", (0, arena, *addresses))
-        if _profile.seconds is None:
-            self._run_stretches(self._stretches, arena, bases)
-        else:
-            for job in self.jobs:
-                stretches, start = self._cut_into_stretches([job]), time.perf_counter()
-                self._run_stretches(stretches, arena, bases)
-                _profile.seconds.append((job, time.perf_counter() - start))
+        bases = array.array("q", (0, memory.data_ptr(), *addresses))
+        for stretch in self._stretches:
+            if _profile.seconds is None:
+                self._run_stretch(stretch, bases)
+            else:
+                _profile.seconds += self._time_stretch(stretch, bases)
         _memory.give_back(memory)
 
 
