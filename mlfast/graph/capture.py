@@ -79,10 +79,11 @@ class Capture:
     def __reduce__(self) -> tuple[Any, ...]:
         return Capture, (self.weights,)
 
-    def _is_outdated(self) -> bool:
+    def _is_outdated(self, module: nn.Module) -> bool:
         if self.refusal is not None:
             return False
-        return self._compiled is None or (self._watch is not None and self._watch.has_changed())
+        watch = self._watch
+        return self._compiled is None or (watch is not None and watch.has_changed(module))
 
     def _start_anew(self, module: nn.Module) -> None:
         if _holds_bounded_deque(module):
@@ -93,7 +94,9 @@ class Capture:
         call = _private_call()
         compiled = torch.compile(
             call,
-            backend=functools.partial(compile_graph, weights=self.weights),
+            backend=functools.partial(
+                compile_graph, weights=self.weights, watch=watch and weakref.proxy(watch)
+            ),
             fullgraph=True,
             options={"guard_filter_fn": watch.keeps} if watch else None,
         )
@@ -103,9 +106,9 @@ class Capture:
 
     def run(self, forward: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Return `forward(module, *args, **kwargs)`."""
-        if self._is_outdated():
+        if self._is_outdated(module):
             with preparing:
-                if self._is_outdated():
+                if self._is_outdated(module):
                     self._start_anew(module)
         if self._compiled is None or self.refusal is not None:
             return forward(module, *args, **kwargs)

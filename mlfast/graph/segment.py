@@ -1,7 +1,8 @@
 """One segment of a graph, as a function: it finds its plan for each call, and runs it."""
 
+import operator
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.fx import Node
 from mlfast.graph import operations as op
 from mlfast.graph.eager import run_chain
 from mlfast.graph.reading import example
+from mlfast.graph.sentinel import TensorSentinel
 from mlfast.graph.steps import Steps, call_node, reshaped_like, with_values
 from mlfast.graph.weights import Weights, whereabouts
 from mlfast.kernels.epilogue import Curve
@@ -23,22 +25,46 @@ from mlfast.ops.precision import autocast_obstacle
 _MOST_PLANS = 64  # input sizes
 
 
+class _Planned(NamedTuple):
+    """The plans for one state of the weights."""
+
+    fixed: Sequence[Tensor]
+    sentinel: TensorSentinel
+    place: Hashable
+    plans: Plans
+
+
 class Segment:
     """Without gradients on the CPU, it is replayed from one arena. Otherwise it calls our ops."""
 
-    def __init__(self, steps: Steps, fixed: list[Node], weights: Weights | None) -> None:
-        """`fixed` are the inputs that are a frozen model's weights. Calls give them apart."""
-        self.steps, self.fixed, self._weights = steps, fixed, weights
-        self.varying = [node for node in steps.inputs if node not in fixed]
-        self._planned: tuple[Hashable, Plans | None] = None, None
+    def __init__(
+        self, steps: Steps, constants: set[Node], bound: dict[Node, Tensor], weights: Weights | None
+    ) -> None:
+        """`constants` are a frozen model's weights. Calls give them apart, or not if `bound`."""
+        self.steps, self._weights = steps, weights
+        self.varying = [node for node in steps.inputs if node not in constants]
+        self.given = [node for node in steps.inputs if node in constants and node not in bound]
+        self._bound = {node: bound[node] for node in steps.inputs if node in bound}
+        self.fixed = [*self.given, *self._bound]
+        self._planned: _Planned | None = None
 
-    def run(self, varying: Sequence[Any], fixed: Sequence[Tensor]) -> tuple[Any, ...]:
+    def run(self, varying: Sequence[Any], given: Sequence[Tensor]) -> tuple[Any, ...]:
         """Return the values of `steps.outputs`."""
-        (known, plans), place = self._planned, whereabouts(fixed)
-        if plans is None or place != known:
-            plans = Plans(lambda *varying: self._plan(varying, fixed), _MOST_PLANS)
-            self._planned = place, plans
-        return plans.find(*varying)(varying, fixed)
+        planned = self._planned
+        if (
+            planned is None
+            or not all(map(operator.is_, given, planned.fixed))
+            or planned.sentinel.may_have_changed()
+        ):
+            planned = self._planned = self._look_again([*given, *self._bound.values()], planned)
+        return planned.plans.find(*varying)(varying, planned.fixed)
+
+    def _look_again(self, fixed: list[Tensor], old: _Planned | None) -> _Planned:
+        sentinel, place = TensorSentinel(fixed), whereabouts(fixed)
+        if old is not None and old.place == place:
+            return _Planned(fixed, sentinel, place, old.plans)
+        plans = Plans(lambda *varying: self._plan(varying, fixed), _MOST_PLANS)
+        return _Planned(fixed, sentinel, place, plans)
 
     def _obstacle(self, tensors: list[Tensor]) -> str | None:
         if needs_gradient(*tensors):

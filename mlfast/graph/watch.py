@@ -11,12 +11,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mlfast.ops.dispatch.internals import dict_version, named_layers
+from mlfast.graph.sentinel import ObjectSentinel
+from mlfast.ops.dispatch.internals import named_layers
 
 # How a guard names a submodule, one of its attributes or an entry of that, and a part of its class.
-_PATH = r"module((?:\._modules\['[^']+'\])*)"
+_CHILDREN = r"((?:\._modules\['[^']+'\])*)"
+_PATH = f"module{_CHILDREN}"
 _OF_MODULE = re.compile(rf"{_PATH}(?:\.(\w+)(?:\['(\w+)'\])?)?")
 _OF_CLASS = re.compile(rf"type\({_PATH}\)(.*)")
+_OF_WEIGHT = re.compile(rf"L\['module'\]{_CHILDREN}\.(_parameters|_buffers)\['(\w+)'\]")
 _BARE_MODULE = nn.Module()
 
 
@@ -32,12 +35,11 @@ class Watch:
     def __init__(self, module: nn.Module) -> None:
         self._root = module
         self._modules, self._dictionaries = dict[int, nn.Module](), dict[int, dict[str, Any]]()
-        self._seen: tuple[list[nn.Module], list[type], list[dict[str, Any]], int] = [], [], [], 0
+        self._sentinel = ObjectSentinel([], [])
 
-    def has_changed(self) -> bool:
-        """Whether one of those guards might now fail. Versions only grow, so their sum tells."""
-        modules, classes, dictionaries, versions = self._seen
-        return sum(map(dict_version, dictionaries)) != versions or [*map(type, modules)] != classes
+    def has_changed(self, module: nn.Module) -> bool:
+        """Whether one of those guards might now fail for this module, which may be a copy."""
+        return module is not self._root or self._sentinel.has_changed()
 
     def _watch(self, dictionary: dict[str, Any]) -> dict[str, Any]:
         return self._dictionaries.setdefault(id(dictionary), dictionary)
@@ -67,6 +69,14 @@ class Watch:
         self._watch(value)
         return kind in ("DICT_KEYS_MATCH", "EMPTY_NN_MODULE_HOOKS_DICT")
 
+    def weight_at(self, source: str) -> Tensor | None:
+        """The parameter or buffer that the compiler names so, if any. It is watched from now on."""
+        found = _OF_WEIGHT.fullmatch(source)
+        if found is None or (module := self._follow(found[1])) is None:
+            return None
+        tensors = vars(module)[found[2]]
+        return self._watch(tensors)[found[3]] if isinstance(tensors, dict) else None
+
     def keeps(self, guards: Sequence[Any]) -> list[bool]:
         """The compiler's `guard_filter_fn`: which of a new graph's guards it must check itself."""
         kept, class_parts = [], set[tuple[type, str, str]]()
@@ -78,11 +88,5 @@ class Watch:
             else:
                 source = _OF_MODULE.fullmatch(guard.name)
                 kept.append(not (source and self._covers(guard.guard_type, *source.groups())))
-        modules, dictionaries = [*self._modules.values()], [*self._dictionaries.values()]
-        self._seen = (
-            modules,
-            [*map(type, modules)],
-            dictionaries,
-            sum(map(dict_version, dictionaries)),
-        )
+        self._sentinel = ObjectSentinel([*self._modules.values()], [*self._dictionaries.values()])
         return kept

@@ -16,7 +16,7 @@ from torchvision.models.resnet import BasicBlock
 
 import mlfast
 from mlfast import freeze, fuse, fusion_report
-from mlfast.graph import backend, lowering, weights
+from mlfast.graph import backend, lowering, segment, weights
 from mlfast.models import CNN, transfer
 from mlfast.nn.cloning import CAPTURE
 from tests.accuracy import assert_identical, assert_near
@@ -218,6 +218,8 @@ CHANGES = {
     "NumPy": lambda model: model[0].weight.detach().numpy().fill(0.5),
     "new data": lambda model: setattr(model[4].bias, "data", torch.ones(4)),
     "view of the data": lambda model: setattr(model[0].weight, "data", model[0].weight.data.mT),
+    "new parameter": lambda model: setattr(model[4], "bias", nn.Parameter(torch.ones(4))),
+    "layout in place": lambda model: model[0].weight.requires_grad_(False).transpose_(2, 3),
     "stride": lambda model: setattr(model[0], "stride", (2, 2)),
     "layer": lambda model: model.append(nn.Sigmoid()),
     "class": lambda model: setattr(model[3], "__class__", nn.SiLU),
@@ -358,3 +360,19 @@ def test_a_dropped_model_frees_its_packed_weights():
     gc.collect(), gc.collect()  # the model, and then its graphs
     assert pins
     assert not any(pin() for pin in pins)
+
+
+def test_a_shallow_copy_runs_its_own_layers():
+    frozen, x = freeze(small()), images()
+    expected = frozen(x)
+    twin = copy.copy(frozen)
+    vars(twin)["_modules"] = vars(frozen)["_modules"] | {"4": nn.Identity()}
+    assert twin(x).shape[1] == 8
+    assert_identical(frozen(x), expected)
+
+
+def test_a_repeated_call_asks_no_weight_where_it_is():
+    frozen, x = freeze(small()), images()
+    frozen(x), frozen(x)
+    with mock.patch.object(segment, "whereabouts", side_effect=AssertionError):
+        frozen(x)

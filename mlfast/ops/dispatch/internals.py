@@ -119,6 +119,8 @@ def is_profiling() -> bool:
 copy_on_write = torch._lazy_clone
 #: Unlike `data_ptr`, this does not count as a write to memory that is shared copy on write.
 storage_address = torch._C._data_address  # type: ignore[attr-defined]
+#: Where the C++ object of a tensor or a storage is.
+native_address = operator.attrgetter("_cdata")
 
 
 # Modules
@@ -224,6 +226,11 @@ def size_hint(size: Any) -> int:
 def is_module_state(placeholder: torch.fx.Node) -> bool:
     """Whether an input of a captured graph is a parameter or a buffer."""
     return "_dynamo_static_input_type" in placeholder.meta.get("tensor_dict", ())
+
+
+def source_name(placeholder: torch.fx.Node) -> str:
+    """The expression that fetches an input of a captured graph."""
+    return placeholder.meta["grapharg"].source.name
 
 
 def was_written(example: Any) -> bool:
