@@ -18,7 +18,9 @@ from mlfast.kernels.cpu.memory import new_result, with_huge_pages
 from mlfast.kernels.cpu.program import ABSOLUTE, ARENA, FIRST_TENSOR, Program
 
 
-class _Recorder:
+class Recorder:
+    """Collects the launches of one program."""
+
     def __init__(self) -> None:
         self.jobs: list[Job] = []
         self.temporaries: set[UntypedStorage] = set()
@@ -47,14 +49,14 @@ class _Recorder:
 
 
 class _Current(threading.local):
-    recorder: _Recorder | None = None
+    recorder: Recorder | None = None
 
 
 current = _Current()
 
 
 @contextlib.contextmanager
-def recording_into(recorder: _Recorder | None) -> Iterator[None]:
+def recording_into(recorder: Recorder | None) -> Iterator[None]:
     """With None, launches run at once even within a recording. So constants are worked out."""
     previous, current.recorder = current.recorder, recorder
     try:
@@ -82,7 +84,8 @@ def temporary(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Te
     return tensor
 
 
-def _stand_in(argument: Any) -> Any:
+def stand_in(argument: Any) -> Any:
+    """A tensor of the same layout, without data. Anything else stands for itself."""
     if not isinstance(argument, Tensor):
         return argument
     return torch.empty_strided(
@@ -98,7 +101,7 @@ class Recording:
     """
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        recorder, stand_ins = _Recorder(), list(map(_stand_in, arguments))
+        recorder, stand_ins = Recorder(), list(map(stand_in, arguments))
         with recording_into(recorder):
             returned = function(*stand_ins)
         self._is_single = isinstance(returned, Tensor)

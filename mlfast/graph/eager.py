@@ -60,12 +60,18 @@ def is_one_op(chain: Chain) -> bool:
     return isinstance(chain.start, op.Dense) and chain.residual is None
 
 
+def takes_batch_moments(operation: op.Operation) -> bool:
+    """Whether it has a BatchNorm in training mode."""
+    return any(getattr(x, "is_training", False) for x in getattr(operation, "affines", ()))
+
+
 def has_costly_curve(chain: Chain) -> bool:
     """Whether its activation is worth a kernel even without a norm."""
     return chain.activation.curve in _COSTLY_CURVES
 
 
-def _ending(chain: Chain) -> Ending:
+def ending_of(chain: Chain) -> Ending:
+    """What follows its last scale or norm, short of a residual that multiplies."""
     if chain.merge == Merge.MULTIPLY_AFTER:
         return Ending(activation=chain.activation)
     if chain.merge == Merge.ADD_BEFORE and chain.activation != IDENTITY:
@@ -92,8 +98,9 @@ def _affine(x: Tensor, affine: op.BatchNorm | op.PerChannel | None, ending: Endi
         return _scale(x, 1 if x.stride(1) == 1 else -1, None, ending)
     if affine.operator != Operator.MULTIPLY or affine.axis is None or x.ndim < 2:
         return ended(_OPERATORS[affine.operator](x, affine.other), ending)
-    factor = affine.other.flatten(1) if affine.is_per_image else affine.other.flatten()
-    return _scale(x, affine.axis, factor, ending)
+    if affine.is_per_image:
+        return _scale(x, affine.axis, affine.other.flatten(1).expand(-1, x.shape[1]), ending)
+    return _scale(x, affine.axis, affine.other.flatten(), ending)
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -148,7 +155,7 @@ def run_chain(chain: Chain, is_layout_free: bool = False) -> Tensor:
     *affines, last = chain.affines or [None]
     for affine in affines:
         x = _affine(x, affine, Ending())
-    x = _affine(x, last, _ending(chain))
+    x = _affine(x, last, ending_of(chain))
     if chain.merge == Merge.MULTIPLY_AFTER:
         x = x * chain.residual
     return x if pooling is None else POOLINGS[pooling.kind, pooling.axes](x, pooling.window)

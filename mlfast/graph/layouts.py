@@ -21,6 +21,12 @@ def as_pixels(tensor: Tensor, axis: int) -> Tensor:
     return tensor.as_strided(sizes, strides)
 
 
+def from_pixels(pixels: Tensor, shape: Sequence[int], axis: int) -> Tensor:
+    """The opposite of `as_pixels`, for a tensor of this shape."""
+    others = [size for other, size in enumerate(shape, -len(shape)) if other != axis]
+    return pixels.view(*others, shape[axis]).movedim(-1, axis)
+
+
 def dense_axis(tensor: Tensor) -> int:
     """The axis, from the end, whose elements lie closest together."""
     return min(
@@ -39,6 +45,26 @@ def dense_temporary(dtype: torch.dtype, shape: Sequence[int], axis: int) -> Tens
     """A temporary in which this axis, from the end, lies last."""
     axis %= len(shape)
     return permuted_temporary(dtype, shape, [*(x for x in range(len(shape)) if x != axis), axis])
+
+
+def dense_like(tensor: Tensor) -> Tensor:
+    """`torch.empty_like`, without data: it keeps the strides, unless they overlap or leave gaps."""
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    if tensor.permute(order).is_contiguous():
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device="meta")
+
+
+def temporary_like(tensor: Tensor) -> Tensor:
+    """A temporary that is `dense_like` it."""
+    return temporary(tensor, tensor.numel()).as_strided(tensor.shape, dense_like(tensor).stride())
+
+
+def fills_like(tensor: Tensor, model: Tensor) -> bool:
+    """Whether it covers its memory, as a tensor that is `dense_like` the model would."""
+    if tensor.nbytes != tensor.untyped_storage().nbytes():
+        return False
+    return lies_at(tensor, tensor.as_strided(model.shape, dense_like(model).stride(), 0))
 
 
 def copy(source: Tensor, target: Tensor) -> None:
@@ -75,3 +101,14 @@ def can_view(tensor: Tensor, shape: Sequence[int]) -> bool:
     except (RuntimeError, ValueError):
         return False
     return True
+
+
+def reshape(source: Tensor, shape: Sequence[int]) -> Tensor:
+    """A view if there is one. A copy stays channels-last where it can, as after a shuffle."""
+    if can_view(source, shape):
+        return source.view(shape)
+    out = dense_temporary(source.dtype, shape, 1 - len(shape) if len(shape) > 1 else -1)
+    if not can_view(out, source.shape):
+        out = dense_temporary(source.dtype, shape, -1)
+    copy(source, out.view(source.shape))
+    return out

@@ -162,6 +162,7 @@ def _map(chain: op.Chain, input: Tensor, destination: Destination) -> Tensor:
         case [op.PerChannel(_, Tensor() | Pin() as factor, Operator.MULTIPLY, int())] if (
             len(factor.shape) == input.ndim and axis == 1 - input.ndim
         ):
+            factor = as_tensor(factor).expand(-1, input.shape[1], *factor.shape[2:])
             gates = _dense_pixels(factor, axis)[:, 0, 0].expand(len(input), -1)
             chain = chain._replace(affines=())
     sink = _sink(chain._replace(axis=axis), None, out, input.shape, Pool.NONE)

@@ -8,6 +8,7 @@ Inside a segment nothing is changed in place, and so steps may be merged, moved 
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
@@ -18,6 +19,7 @@ from mlfast.graph.reading import example, is_in_place, is_size, name_of
 from mlfast.ops.dispatch.internals import IDLE_CALLS, is_module_state
 
 VIEWS = op.View, op.Reshape
+_FACTORIES = torch.empty, torch.rand
 
 
 @dataclass
@@ -74,6 +76,19 @@ def _is_private(node: Any, stretch: Stretch) -> bool:
     return not any(isinstance(stretch.operations.get(user), VIEWS) for user in node.users)
 
 
+def _unpacks_from_outside(node: Node, stretch: Stretch) -> bool:
+    """Whether it reads a tuple of tensors, which cannot be a segment's input."""
+    outside = (example(x) for x in node.all_input_nodes if x not in stretch.operations)
+    return any(isinstance(x, (tuple, list)) and not isinstance(x, torch.Size) for x in outside)
+
+
+def _is_noise(node: Node, noise: set[Node]) -> bool:
+    """Whether it makes a tensor from nothing, or from such tensors, as stochastic depth does."""
+    sources = node.all_input_nodes
+    is_new = node.target in _FACTORIES or (node.op == "call_method" and bool(sources))
+    return is_new and isinstance(example(node), Tensor) and noise >= {*sources}
+
+
 def module_state(graph: Graph) -> set[Node]:
     """The parameters and buffers, and the tensors that depend on nothing else."""
     found = set[Node]()
@@ -99,17 +114,21 @@ def _is_count(node: Node) -> bool:
 def stretches(graph: Graph) -> list[Stretch]:
     """Find the segments. Work on weights alone is moved out of their way, where that is safe."""
     operations, state, found = _simplify(graph), module_state(graph), [Stretch()]
+    noise = set[Node]()  # a segment draws no random numbers, so their order stays
     for node in list(graph.nodes):
         operation, stretch = operations[node], found[-1]
         if node.op in ("placeholder", "get_attr"):
             continue
-        is_aside = node in state or (_is_count(node) and operation is None)
+        is_drawn = _is_noise(node, noise)
+        is_aside = node in state or is_drawn or (_is_count(node) and operation is None)
         if is_aside and stretch.reads.isdisjoint(_storages(*node.all_input_nodes)):
+            noise.update([node] * is_drawn)
             if stretch.operations:
                 next(iter(stretch.operations)).prepend(node)
         elif is_size(node) or (
             operation is not None
             and node not in state
+            and not _unpacks_from_outside(node, stretch)
             and (not is_in_place(node) or _is_private(next(iter(node.args), None), stretch))
         ):
             stretch.add(node, operation)

@@ -80,8 +80,9 @@ def _classify(arithmetic: op.Arithmetic, result: Tensor) -> Operation | None:
     if is_whole(other) and kind in _COMMUTATIVE:
         return op.Join(input, other, kind == Operator.MULTIPLY)
     axes = kept_axes(other)
-    if axes == [-result.ndim, 1 - result.ndim] and kind == Operator.MULTIPLY:
-        return op.PerChannel(input, other, kind, axes[1], is_per_image=True)
+    by_image = [-result.ndim, 1 - result.ndim], [-result.ndim]
+    if result.ndim > 1 and axes in by_image and kind == Operator.MULTIPLY:
+        return op.PerChannel(input, other, kind, 1 - result.ndim, is_per_image=True)
     if axes not in ([], [-1], [1 - result.ndim]):
         return None
     return op.PerChannel(input, other, kind, axes[0] if axes else None)

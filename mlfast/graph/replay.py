@@ -40,7 +40,7 @@ def _kind(operation: op.Operation) -> str:
     return f"{size} {kind}{'transposed ' * (output_padding is not None)}convolutions"
 
 
-class _Walk:
+class Walk:
     """One pass over the steps, on tensors without data."""
 
     def __init__(self, steps: Steps, values: dict[Node, Any], dtype: torch.dtype) -> None:
@@ -98,21 +98,11 @@ class _Walk:
                 layouts.copy(part, place)
         return whole
 
-    def reshape(self, source: Tensor, shape: torch.Size) -> Tensor:
-        """A view if there is one. A copy stays channels-last where it can, as after a shuffle."""
-        if layouts.can_view(source, shape):
-            return source.view(shape)
-        out = layouts.dense_temporary(self.dtype, shape, 1 - len(shape) if len(shape) > 1 else -1)
-        if not layouts.can_view(out, source.shape):
-            out = layouts.dense_temporary(self.dtype, shape, -1)
-        layouts.copy(source, out.view(source.shape))
-        return out
-
     def step(self, node: Node, operation: op.Operation | None) -> Any:
         if operation is None or isinstance(operation, (op.View, op.Reshape)):
             operands = {x: lowering.as_tensor(self.values[x]) for x in node.all_input_nodes}
             if isinstance(operation, op.Reshape):
-                return self.reshape(operands[operation.input], reshaped_like(node, operands))
+                return layouts.reshape(operands[operation.input], reshaped_like(node, operands))
             return call_node(node, operands)
         operation = with_values(operation, self.values.__getitem__)
         if isinstance(operation, op.Concatenate):
@@ -136,7 +126,7 @@ class _Walk:
 
         for first in range(0, len(batch), prefix.at_once):
             images = slice(first, first + prefix.at_once)
-            part = _Walk(self.steps, inputs | {prefix.input: batch[images]}, self.dtype)
+            part = Walk(self.steps, inputs | {prefix.input: batch[images]}, self.dtype)
             part.given = {x: functools.partial(place, images, x) for x in prefix.results}
             part.take(prefix.steps)
             for node, value in ((x, part.values[x]) for x in prefix.results):
@@ -169,7 +159,7 @@ class Replay:
         self._pins, self._sizes = pinned, dict[int, Any]()
 
         def launch_all(*stand_ins: Any) -> tuple[Tensor, ...]:
-            walk = _Walk(steps, dict(zip(nodes, stand_ins, strict=True)) | pinned, dtype)
+            walk = Walk(steps, dict(zip(nodes, stand_ins, strict=True)) | pinned, dtype)
             prefix = find_prefix(steps, walk.values)
             if prefix is not None:
                 walk.take_in_parts(prefix)

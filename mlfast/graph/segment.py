@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from mlfast.graph import operations as op
-from mlfast.graph.eager import run_chain
+from mlfast.graph.eager import run_chain, takes_batch_moments
 from mlfast.graph.reading import example
 from mlfast.graph.sentinel import TensorSentinel
 from mlfast.graph.steps import Steps, call_node, reshaped_like, with_values
@@ -19,7 +19,6 @@ from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
 from mlfast.ops.dispatch.internals import is_plain_cpu_call
 from mlfast.ops.dispatch.plans import Plan, Plans
 from mlfast.ops.dispatch.registry import needs_gradient
-from mlfast.ops.norm.recipes import recomputing
 from mlfast.ops.precision import autocast_obstacle
 
 _MOST_PLANS = 64  # input sizes
@@ -35,7 +34,7 @@ class _Planned(NamedTuple):
 
 
 class Segment:
-    """Without gradients on the CPU, it is replayed from one arena. Otherwise it calls our ops."""
+    """On the CPU it is recorded, with its backward pass if need be. Elsewhere it calls our ops."""
 
     def __init__(
         self, steps: Steps, constants: set[Node], bound: dict[Node, Tensor], weights: Weights | None
@@ -67,26 +66,24 @@ class Segment:
         return _Planned(fixed, sentinel, place, plans)
 
     def _obstacle(self, tensors: list[Tensor]) -> str | None:
-        if needs_gradient(*tensors):
-            return "a gradient is needed"
         if not is_plain_cpu_call(tensors) or any(t.dtype != tensors[0].dtype for t in tensors):
             return "its tensors are not plain, or differ in dtype"
-        chains = [step for step in self.steps.operations.values() if isinstance(step, op.Chain)]
-        if any(
-            getattr(affine, "is_training", False) for chain in chains for affine in chain.affines
-        ):
-            return "a BatchNorm is in training mode"
         if tensors[0].dtype == torch.float64 and any(
-            c.activation.curve == Curve.GELU for c in chains
+            chain.activation.curve == Curve.GELU for chain in self._chains()
         ):
             return "GELU has a kernel for float32 only"
         return autocast_obstacle(tensors[0])
+
+    def _chains(self) -> list[op.Chain]:
+        return [step for step in self.steps.operations.values() if isinstance(step, op.Chain)]
 
     def _plan(self, varying: Sequence[Any], fixed: Sequence[Tensor]) -> Plan:
         tensors = [value for value in (*varying, *fixed) if isinstance(value, Tensor)]
         is_cpu = not any(map(on_gpu, tensors))
         if not is_cpu or self._obstacle(tensors) or not choose_kernel("graph", *tensors):
-            return self._train if needs_gradient(*tensors) else self._call_ops
+            return self._call_ops
+        if needs_gradient(*tensors) or any(map(takes_batch_moments, self._chains())):
+            return self._plan_training(varying, fixed)
         from mlfast.graph.replay import Replay
 
         pins = [self._weights.pin(weight) if self._weights else None for weight in fixed]
@@ -98,9 +95,17 @@ class Segment:
         )
         return lambda varying, fixed: replay(*varying, *[fixed[at] for at in loose])
 
-    def _train(self, varying: Sequence[Any], fixed: Sequence[Tensor]) -> tuple[Any, ...]:
-        with recomputing([x for x in (*varying, *fixed) if isinstance(x, Tensor)]):
-            return self._call_ops(varying, fixed)
+    def _plan_training(self, varying: Sequence[Any], fixed: Sequence[Tensor]) -> Plan:
+        if not any(isinstance(chain.start, op.Convolve) for chain in self._chains()):
+            return self._call_ops  # which choose between our products and torch's
+        from mlfast.graph.tape.segments import record_segment
+
+        def in_ops(values: list[Any]) -> tuple[Any, ...]:
+            return self._call_ops(values, ())
+
+        nodes = [*self.varying, *self.fixed]
+        recorded = record_segment(self, self.steps, nodes, [*varying, *fixed], in_ops)
+        return self._call_ops if recorded is None else lambda x, fixed: recorded([*x, *fixed])
 
     def _call_ops(self, varying: Sequence[Any], fixed: Sequence[Tensor]) -> tuple[Any, ...]:
         values = dict(zip([*self.varying, *self.fixed], [*varying, *fixed], strict=True))

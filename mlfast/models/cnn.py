@@ -11,8 +11,11 @@ from torch import Tensor, nn
 from mlfast.models.arguments import check_choice, check_dropout, check_widths
 from mlfast.models.mlp import dense_layers
 from mlfast.nn import ConvReLU1d, ConvReLU2d, fuse
+from mlfast.nn.layers import PixelRows
+from mlfast.nn.sequential import flat_layers, run_layers
 from mlfast.ops.checks import check_count
 
+_PIXEL_ROWS = PixelRows()
 _BLOCKS = {1: ConvReLU1d, 2: ConvReLU2d}
 _LAYERS: dict[int, dict[str, Any]] = {
     1: {"conv": nn.Conv1d, "norm": nn.BatchNorm1d, "max": nn.MaxPool1d, "avg": nn.AvgPool1d},
@@ -128,5 +131,4 @@ class CNN(nn.Module):
             x = x.unsqueeze(1)
         if x.shape[1:] != self.input_shape:
             raise ValueError(f"x must be (batch, *{self.input_shape}), got {tuple(x.shape)}")
-        # With the channels last, as they are in memory, flattening copies nothing.
-        return self.head(self.features(x).movedim(1, -1).flatten(1))
+        return run_layers(self, flat_layers((self.features, _PIXEL_ROWS, self.head)), x)

@@ -19,17 +19,35 @@ def conv_arguments(
     return input, weight, bias, conv.stride, padding, conv.dilation, conv.groups
 
 
-def norm_arguments(norm: Any) -> tuple[Any, ...]:
-    """What a stock BatchNorm would pass after its input. Like its call, this counts a batch."""
+def counts_batches(norm: Any) -> bool:
+    """Whether a call of this stock BatchNorm adds to its `num_batches_tracked`."""
+    return norm.training and norm.track_running_stats and norm.num_batches_tracked is not None
+
+
+def norm_settings(norm: Any) -> tuple[Any, ...]:
+    """What a stock BatchNorm passes after its input. The momentum is None if the count decides."""
     mean, variance, momentum = norm.running_mean, norm.running_var, norm.momentum
     if norm.training and not norm.track_running_stats:
         mean = variance = None
-    elif norm.training and norm.num_batches_tracked is not None:
-        norm.num_batches_tracked.add_(1)
-        momentum = 1 / float(norm.num_batches_tracked) if momentum is None else momentum
+    if momentum is None and not counts_batches(norm):
+        momentum = 0.0
     is_of_batch = norm.training or (mean is None and variance is None)
-    momentum = 0.0 if momentum is None else momentum
     return mean, variance, norm.weight, norm.bias, is_of_batch, momentum, norm.eps
+
+
+def norm_arguments(norm: Any) -> tuple[Any, ...]:
+    """`norm_settings` with a number for the momentum. Like the layer's call, it counts a batch."""
+    *settings, momentum, eps = norm_settings(norm)
+    if counts_batches(norm):
+        norm.num_batches_tracked.add_(1)
+    return *settings, 1 / float(norm.num_batches_tracked) if momentum is None else momentum, eps
+
+
+class PixelRows(nn.Module):
+    """Flattens each image with its channels last, as they are in memory, and so copies nothing."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.movedim(1, -1).flatten(1)
 
 
 class _ConvReLU(nn.Module):

@@ -1,4 +1,4 @@
-"""Runs an `nn.Sequential` as chains of its stock layers.
+"""Runs an `nn.Sequential` without calling each of its stock layers.
 
 It looks at its layers on every call, so hooks, edits and slices made later need no attention.
 """
@@ -15,13 +15,8 @@ from mlfast.graph.operations import Chain, Operation
 from mlfast.graph.patterns import BY_LAYER
 from mlfast.nn.cloning import Mixin, original_class
 from mlfast.nn.layers import conv_arguments, norm_arguments
-from mlfast.ops.dispatch.internals import (
-    has_global_hooks,
-    has_hooks,
-    is_plain_cpu_call,
-    is_transformed,
-    suggest_memory_format,
-)
+from mlfast.nn.runs import run_first_layers
+from mlfast.ops.dispatch.internals import has_global_hooks, has_hooks, is_transformed
 
 _NORM_RANKS: dict[type, tuple[int, ...]] = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,)}
 
@@ -45,7 +40,10 @@ def flat_layers(sequential: Any) -> list[nn.Module]:
     """Its layers, with those of the Sequentials among them that need not be called."""
     layers: list[nn.Module] = []
     for layer in sequential:
-        is_plain = isinstance(layer, FusedSequential) and type(layer).__call__ is nn.Module.__call__
+        kind = type(layer)
+        is_plain = kind is nn.Sequential or (
+            isinstance(layer, FusedSequential) and kind.__call__ is nn.Module.__call__
+        )
         layers += flat_layers(layer) if is_plain and not is_watched(layer) else [layer]
     return layers
 
@@ -90,64 +88,41 @@ def _start(layer: Any, input: Tensor) -> Operation:
     return pattern.read(input, *(getattr(layer, name) for name in pattern.attributes))
 
 
-def _run(chain: Chain, layers: Sequence[nn.Module], input: Tensor, is_layout_free: bool) -> Tensor:
+def _run_chain(chain: Chain, layers: Sequence[nn.Module], input: Tensor) -> Tensor:
     if not isinstance(chain.start, op.View):
         start = _start(layers[0], input)
         if not chain.affines:
-            return eager.run_chain(chain._replace(start=start), is_layout_free)
-        input = eager.run_chain(Chain(start), is_layout_free)  # an error leaves no batch counted
+            return eager.run_chain(chain._replace(start=start))
+        input = eager.run_chain(Chain(start))  # an error leaves no batch counted
     (norm,) = (layer for layer in layers if original_class(layer) in _NORM_RANKS)
     affine = op.BatchNorm(None, *norm_arguments(norm))
     return eager.run_chain(chain._replace(start=op.View(input), affines=(affine,)))
 
 
-def _is_planar(tensor: Tensor | None) -> bool:
-    return tensor is not None and suggest_memory_format(tensor) == torch.contiguous_format
+def _may_record(input: Any) -> bool:
+    is_eager = not torch.compiler.is_compiling() and type(input) is Tensor
+    return is_eager and input.is_cpu and not (is_transformed() or has_global_hooks())
 
 
-def _unseen_run(layers: Sequence[Any], input: Tensor) -> int:
-    """How many of the first `layers` may run channels-last, where stock ones would not.
-
-    They start with a convolution, and so a contiguous result is what the caller expects. Nothing
-    can look at the tensors between them. 0 if the two changes of layout would not pay.
-    """
-    if torch.compiler.is_compiling() or not isinstance(_read(layers[0]), op.Convolve):
-        return 0
-    if is_transformed() or not is_plain_cpu_call([input]) or not _is_planar(input):
-        return 0
-    count = gains = 0
-    for layer in layers:
-        step = _read(layer)
-        if isinstance(step, op.Convolve):
-            weight = dict(layer.named_parameters(recurse=False)).get("weight")
-            if input.ndim != step.axes + 2 or not _is_planar(weight):
-                break
-        elif not isinstance(step, (op.BatchNorm, op.Activate, op.Pooling, op.Same)):
-            break
-        count, gains = count + 1, gains + isinstance(step, (op.Convolve, op.BatchNorm))
-    return count if gains > 1 else 0
-
-
-def _run_next(layers: list[nn.Module], input: Any, is_layout_free: bool) -> Any:
-    """Run the first chain or layer, and remove it from `layers`."""
-    count, chain = fusible_run(layers, input.ndim) if isinstance(input, Tensor) else (1, None)
-    if chain is None and is_layout_free and isinstance(step := _read(layers[0]), op.Convolve):
-        chain = Chain(step)
-    taken, layers[:count] = layers[:count], []
-    return taken[0](input) if chain is None else _run(chain, taken, input, is_layout_free)
+def run_layers(owner: nn.Module, layers: list[nn.Module], input: Any) -> Any:
+    """What calling these `flat_layers` of `owner` in turn would return."""
+    done = unrecorded = 0  # no recorded run starts before the layer `unrecorded`
+    while done < len(layers):
+        if done >= unrecorded and _may_record(input):
+            count, result = run_first_layers(owner, layers[done:], input)
+            unrecorded = done + count
+            if result is not None:
+                input, done = result, done + count
+                continue
+        rest = layers[done:]
+        count, chain = fusible_run(rest, input.ndim) if isinstance(input, Tensor) else (1, None)
+        input = rest[0](input) if chain is None else _run_chain(chain, rest[:count], input)
+        done += count
+    return input
 
 
 class FusedSequential(Mixin):
-    """Runs an `nn.Sequential` with each product, BatchNorm, activation and pool as one chain."""
+    """Runs an `nn.Sequential` as recorded runs of its layers, or else as chains of them."""
 
     def forward(self: Any, input: Any) -> Any:
-        layers = flat_layers(self)
-        while layers:
-            if isinstance(input, Tensor) and (count := _unseen_run(layers, input)):
-                unseen, layers = layers[:count], layers[count:]
-                while unseen:
-                    input = _run_next(unseen, input, is_layout_free=True)
-                input = input.clone(memory_format=torch.contiguous_format)
-            else:
-                input = _run_next(layers, input, is_layout_free=False)
-        return input
+        return run_layers(self, flat_layers(self), input)

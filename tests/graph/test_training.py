@@ -100,7 +100,7 @@ def assert_trains_alike(
     fast = prepare(model.to(dtype))
     with launches() as names:
         actual = step(fast, x.to(dtype), loss)
-    assert {"_normalise_share", "_pull_share"} <= set(names)
+    assert {"_normalise_share", "_sum_slopes"} <= set(names)
     assert_near(actual, step(exact, x.double(), loss), DEPTH_SLACK)
     return names
 

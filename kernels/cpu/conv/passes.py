@@ -16,6 +16,7 @@ from mlfast.kernels.cpu.conv.sink import Sink
 from mlfast.kernels.cpu.conv.strips import NO_POOL, Source
 from mlfast.kernels.cpu.epilogue import absent, make_finish
 from mlfast.kernels.cpu.maps import has_dense_channels, with_dense_channels
+from mlfast.kernels.cpu.sums import sum_pixels
 from mlfast.kernels.epilogue import Epilogue
 
 _STAGED_BYTES = 1 << 21  # of images that pass through temporaries at a time, and so stay in cache
@@ -28,6 +29,14 @@ class Weight(NamedTuple):
     taps: Tensor
     #: `keep(key, pack)` gives `pack(taps)`, worked out only once. None if the weight may change.
     keep: Callable[[Hashable, Callable[[Tensor], Any]], Any] | None = None
+
+
+class Gradients(NamedTuple):
+    """Where the gradients go that are wanted."""
+
+    input: Sink | None = None
+    taps: Tensor | None = None
+    bias: Tensor | None = None
 
 
 def taps_of(weight: Tensor, groups: int) -> Tensor:
@@ -130,3 +139,26 @@ def parameter_gradients(
     if not algorithm.is_staged:
         source = staging.bare_source(staging.unmasked(source, problem.out_size))
     algorithm.run(problem, inputs, source, taps, out, bias)
+
+
+def gradients(
+    problem: Problem,
+    is_transposed: bool,
+    inputs: Tensor,
+    taps: Tensor,
+    source: Source,
+    out: Gradients,
+) -> None:
+    """The backward pass of a layer. The inputs' gradient comes last, as it is needed next."""
+    bias = out.bias
+    if out.taps is not None and is_transposed:  # the operands are in each other's roles
+        operands = source.pixels, staging.bare_source(inputs)
+        parameter_gradients(problem, *operands, taps, out.taps, None)
+    elif out.taps is not None:
+        parameter_gradients(problem, inputs, source, taps, out.taps, bias)
+        bias = None
+    if bias is not None:
+        sum_pixels(with_dense_channels(staging.unmasked(source, problem.out_size)), bias[None])
+    if out.input is not None:
+        run = convolve if is_transposed else convolve_transposed
+        run(problem._replace(is_gradient=True), source, Weight(taps), out.input)

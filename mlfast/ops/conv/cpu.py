@@ -7,9 +7,8 @@ from torch import Tensor
 from mlfast.kernels.cpu.conv import passes, staging
 from mlfast.kernels.cpu.conv.passes import Weight, make_sink, taps_of
 from mlfast.kernels.cpu.conv.strips import Source
-from mlfast.kernels.cpu.maps import copy_images, with_dense_channels
+from mlfast.kernels.cpu.maps import copy_images
 from mlfast.kernels.cpu.recording import temporary
-from mlfast.kernels.cpu.sums import sum_pixels
 from mlfast.kernels.epilogue import IDENTITY, RELU, Epilogue, Pool
 from mlfast.ops.conv.arguments import Geometry
 from mlfast.ops.conv.results import Wanted, empty_gradients, empty_outputs
@@ -50,18 +49,10 @@ def gradients(
     if wanted.residual:
         source = staging.bare_source(staging.unmasked(source, problem.out_size))
         copy_images(source.pixels, pixels(d_residual))
-    if wanted.input:
-        convolve = passes.convolve if geometry.is_transposed else passes.convolve_transposed
-        sink = make_sink(pixels(d_input), Epilogue())
-        convolve(problem._replace(is_gradient=True), source, Weight(taps), sink)
-    if not (wanted.weight or wanted.bias):
-        return results
-    d_taps, bias = taps_of(d_weight, geometry.groups), d_bias if wanted.bias else None
-    if not geometry.is_transposed:
-        passes.parameter_gradients(problem, pixels(input), source, taps, d_taps, bias)
-        return results
-    operands = source.pixels, staging.bare_source(pixels(input))  # in each other's roles
-    passes.parameter_gradients(problem, *operands, taps, d_taps, None)
-    if wanted.bias:
-        sum_pixels(with_dense_channels(source.pixels), d_bias[None])
+    out = passes.Gradients(
+        make_sink(pixels(d_input), Epilogue()) if wanted.input else None,
+        taps_of(d_weight, geometry.groups) if wanted.weight or wanted.bias else None,
+        d_bias if wanted.bias else None,
+    )
+    passes.gradients(problem, geometry.is_transposed, pixels(input), taps, source, out)
     return results

@@ -96,14 +96,6 @@ def is_plain_cpu_call(tensors: list[Tensor]) -> bool:
     )
 
 
-def may_hook_saved_tensors(tensors: list[Tensor]) -> bool:
-    """Whether autograd records plain ops on these tensors, and has no hooks on what it saves."""
-    if not torch.is_grad_enabled() or is_transformed() or not is_plain_cpu_call(tensors):
-        return False
-    is_free = torch._C._autograd._top_saved_tensors_default_hooks(True) is None
-    return is_free and torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
-
-
 def version(tensor: Tensor) -> int:
     """How often autograd has seen it change in place."""
     return tensor._version

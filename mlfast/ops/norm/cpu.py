@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlfast.kernels.cpu.epilogue import absent
 from mlfast.kernels.cpu.norm import backward, forward
 from mlfast.kernels.cpu.norm.moments import channel_moments
 from mlfast.kernels.cpu.recording import temporary
@@ -24,20 +23,11 @@ def _rows(lines: Tensor) -> Tensor:
     return lines if lines.ndim == 2 else lines[None]
 
 
-def _norm(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, moments: Tensor | None, eps: float
-) -> forward.Norm:
-    return forward.Norm(
-        absent(torch.float64, 2) if moments is None else moments,
-        absent(input.dtype, 2) if weight is None else _rows(weight),
-        absent(input.dtype, 1) if bias is None else bias,
-        eps,
-    )
-
-
-def moments(input: Tensor) -> tuple[Tensor, Tensor]:
+def moments(input: Tensor) -> Tensor:
     """`_channel_moments`."""
-    return channel_moments(_images(input))
+    out = temporary(input, 2, input.shape[1], dtype=torch.float64)
+    channel_moments(_images(input), out)
+    return out
 
 
 def normalise(
@@ -51,9 +41,10 @@ def normalise(
 ) -> Tensor:
     """`_normalise`."""
     (_, eps, curve, *bounds), out = options, empty_like(input, new=temporary)
-    norm, activation = _norm(input, weight, bias, moments, eps), Activation(Curve(curve), *bounds)
+    norm = forward.make_norm(input.dtype, moments, weight, bias, eps)
+    terms, activation = forward.terms_of(norm, _images(input)), Activation(Curve(curve), *bounds)
     forward.normalise(
-        _images(input), norm, _images(before), activation, _images(after), _images(out)
+        _images(input), terms, _images(before), activation, _images(after), _images(out)
     )
     return out
 
@@ -70,10 +61,11 @@ def gradients(
     """`_normalise_gradients`."""
     results = empty_gradients(gradient, input, weight, *options, new=temporary)
     (d_input, d_weight, d_bias, d_before), (is_of_batch, eps, curve, *bounds, _) = results, options
+    norm = forward.make_norm(input.dtype, moments, weight, bias, eps)
     backward.gradients(
         _images(gradient),
         _images(input),
-        _norm(input, weight, bias, moments, eps),
+        (norm, forward.terms_of(norm, _images(input))),
         _images(before),
         Activation(Curve(curve), *bounds),
         is_of_batch,

@@ -6,14 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mlfast.kernels.epilogue import CHEAP_CURVES, Curve
+from mlfast.kernels.epilogue import Curve
 from mlfast.ops.checks import check_floating, check_tensors
 from mlfast.ops.dispatch.backends import choose_kernel, has_open_sizes, on_gpu
 from mlfast.ops.dispatch.internals import is_transformed
 from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.dispatch.registry import needs_gradient, public_op
 from mlfast.ops.norm.fused import channel_moments, fused_norm
-from mlfast.ops.norm.recipes import repeatable
 from mlfast.ops.norm.reference import Ending, ended, scaled
 
 _FEWEST_VALUES = 1 << 15  # below, torch is done before the kernels have started
@@ -53,8 +52,7 @@ def _run_kernel(
     input: Tensor, weight: Any, bias: Any, ending: Ending, *norm: Any, backend: str
 ) -> Tensor:
     before, (curve, *bounds), after = ending
-    arguments = input, weight, bias, before, after, *norm, int(curve), *bounds, backend
-    out = repeatable(fused_norm, *arguments) if curve in CHEAP_CURVES else fused_norm(*arguments)
+    out = fused_norm(input, weight, bias, before, after, *norm, int(curve), *bounds, backend)
     return out if _is_channels_last(input) else out.contiguous()
 
 
@@ -121,10 +119,11 @@ def normalise(
     if not training:
         moments = torch.stack((mean, variance)).double()
     else:
-        moments, estimates = channel_moments(input.detach(), backend)
+        moments, count = channel_moments(input.detach(), backend), input.numel() // input.shape[1]
         if mean is not None:  # through `data`, as torch's own update leaves the version unchanged
+            estimates = moments.to(input.dtype)
             mean.data.lerp_(estimates[0], momentum)
-            variance.data.lerp_(estimates[1], momentum)
+            variance.data.lerp_(estimates[1] * (count / (count - 1)), momentum)
     norm = moments, bool(training), float(eps)
     return _run_kernel(input, weight, bias, ending, *norm, backend=backend)
 

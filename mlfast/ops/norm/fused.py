@@ -34,7 +34,7 @@ def _recorded(name: str) -> Planner:
 
 channel_moments = KernelOp(
     "_channel_moments",
-    "(Tensor input) -> (Tensor, Tensor)",
+    "(Tensor input) -> Tensor",
     cpu=_recorded("moments"),
     fake=empty_moments,
 )

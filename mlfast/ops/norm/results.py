@@ -13,10 +13,9 @@ def empty_like(input: Tensor, *_: Any, new: Allocate = new_empty) -> Tensor:
     return new(input, input.shape[0], *input.shape[2:], input.shape[1]).movedim(-1, 1)
 
 
-def empty_moments(input: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the variance of each channel, and their unbiased estimates."""
-    shape = 2, input.shape[1]
-    return input.new_empty(shape, dtype=torch.float64), input.new_empty(shape)
+def empty_moments(input: Tensor) -> Tensor:
+    """The mean and the variance of each channel."""
+    return input.new_empty((2, input.shape[1]), dtype=torch.float64)
 
 
 def empty_gradients(
