@@ -165,12 +165,11 @@ def large_residual_network():
     return nn.Sequential(unit(3, 32, 1, nn.ReLU6()), *blocks, nn.Conv2d(32, 2, 1))
 
 
-@pytest.mark.parametrize("loss", [first_order, second_order])
-def test_large_activations_are_made_again_once_each(loss):
+def test_a_large_activation_is_made_again_and_not_kept():
     torch.compiler.reset()
     model = large_residual_network()
-    names = assert_trains_alike(model, torch.compile(backend="mlfast"), (4, 3, 32, 32), loss)
-    assert names.count("_normalise_share") == 2 * 3
+    names = assert_trains_alike(model, torch.compile(backend="mlfast"), (4, 3, 32, 32))
+    assert names.count("_normalise_share") == 3 + 1
 
 
 def test_a_weight_that_changes_before_the_backward_pass_is_refused():

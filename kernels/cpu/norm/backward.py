@@ -37,7 +37,7 @@ _LEVEL, _TILT = range(2)
 
 
 class Gradients(NamedTuple):
-    """What to fill. Images are contiguous, and one may be the gradient. What is not wanted is None."""
+    """What to fill. Images are contiguous, and one may be the gradient. None is not wanted."""
 
     input: Tensor | None
     weight: Tensor | None  # (1, channels), or (images, channels) for gates
