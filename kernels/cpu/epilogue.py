@@ -1,14 +1,16 @@
 """Applies an epilogue to a matrix of pixels and channels. Every product and map ends here."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
-from mlfast.kernels.cpu.compiler.unroll import each
-from mlfast.kernels.cpu.functions import exp, normal_cdf, sigmoid
+from mlfast.kernels.cpu.compiler.unroll import each, unrolled
+from mlfast.kernels.cpu.functions import exp
+from mlfast.kernels.cpu.gates import normal_cdf, sigmoid_divisor
 from mlfast.kernels.cpu.simd import Vector, broadcast, lanes, maximum, minimum, where
 from mlfast.kernels.cpu.target import VECTOR_REGISTERS
 from mlfast.kernels.cpu.view import View, load_part, store_part, vectors
@@ -17,7 +19,7 @@ from mlfast.kernels.epilogue import Activation, Curve, Epilogue, Merge
 CLAMP, LEAKY, SIGMOID, SILU, GELU, GELU_TANH, HARDSIGMOID, HARDSWISH = map(int, Curve)
 ADD_BEFORE, ADD_AFTER, MULTIPLY_AFTER = map(int, Merge)
 
-_SHUT = -80.0  # below, a sigmoid counts as 0, so that a huge input times it gives 0
+_SHUT = -80.0  # below, an exponential counts as 0, so that a huge input times it gives 0
 _GELU_LINEAR, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
 _NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
 
@@ -58,11 +60,6 @@ def clamp(x: Vector, activation: Activation) -> Vector:
 
 
 @jit
-def _gate(x: Vector) -> Vector:
-    return where(x < _SHUT, 0, sigmoid(x))
-
-
-@jit
 def _hard_gate(x: Vector) -> Vector:
     return minimum(6, maximum(0, x + 3)) * (1 / 6)
 
@@ -76,12 +73,11 @@ def activate(x: Vector, activation: Activation) -> Vector:
     if curve == LEAKY:
         return where(x > 0, x, x * activation.slope)
     if curve >= HARDSIGMOID:
-        gate = _hard_gate(x)
-    elif curve == GELU:
-        gate = normal_cdf(x)
-    else:
-        gate = _gate(x * (_GELU_LINEAR + _GELU_CUBIC * x * x) if curve == GELU_TANH else x)
-    return gate if curve == SIGMOID or curve == HARDSIGMOID else x * gate  # noqa: SIM109
+        return _hard_gate(x) if curve == HARDSIGMOID else x * _hard_gate(x)
+    if curve == GELU:
+        return x * normal_cdf(x)
+    inner = x * (_GELU_LINEAR + _GELU_CUBIC * x * x) if curve == GELU_TANH else x
+    return (broadcast(1, x) if curve == SIGMOID else x) / sigmoid_divisor(inner)
 
 
 @jit
@@ -106,7 +102,7 @@ def before_activation(gradient: Vector, x: Vector, activation: Activation) -> Ve
     if curve == GELU_TANH:
         inner = x * (_GELU_LINEAR + _GELU_CUBIC * x * x)
         steepness = _GELU_LINEAR + 3 * _GELU_CUBIC * x * x
-    gate = _gate(inner)
+    gate = 1 / sigmoid_divisor(inner)
     slope = gate * (1 - gate) * steepness
     return gradient * (slope if curve == SIGMOID else gate + x * slope)
 
@@ -140,6 +136,44 @@ def finish_column(sums: View, residual: View, finish: Finish, out: View, like: V
         if merge != ADD_BEFORE:
             value = value + other if merge == ADD_AFTER else value * other
         store_part(out[pixel], value)
+
+
+@jit
+def is_light(finish: Finish) -> bool:
+    """Whether a `light_finisher` serves it."""
+    curve = finish.activation.curve
+    return finish.merge == ADD_BEFORE and (curve == CLAMP or curve == HARDSWISH)  # noqa: SIM109
+
+
+@jit
+def split_off_light(finish: Finish) -> tuple[Finish, Finish]:
+    """As much as is light, and the rest. Only a `finish` that is all light takes its residual."""
+    rest = Finish(finish.scale[:0], finish.bias[:0], finish.activation, finish.merge)
+    identity = Activation(CLAMP, -math.inf, math.inf, 0.0)
+    light = Finish(finish.scale, finish.bias, identity, ADD_BEFORE)
+    return finish if is_light(finish) else light, rest
+
+
+def light_finisher(rows: int) -> Callable[..., None]:
+    """Make the function that stores a tile of so many pixels straight from its registers."""
+
+    @jit
+    def finish_tile(tile: tuple[Vector, ...], residual: View, finish: Finish, out: View) -> None:
+        """`tile` has its scale and bias. `out` may have fewer pixels, and `residual` none."""
+        if len(residual) > 0:
+            tile = tuple(
+                tile[row] + load_part(residual[min(row, len(out) - 1)], len(tile[0]))
+                for row in range(rows)
+            )
+        if finish.activation.curve == CLAMP:
+            tile = tuple(clamp(tile[row], finish.activation) for row in range(rows))
+        else:
+            tile = tuple(tile[row] * _hard_gate(tile[row]) for row in range(rows))
+        for row in unrolled(rows):
+            if row < len(out):
+                store_part(out[row], tile[row])
+
+    return finish_tile
 
 
 @subroutine

@@ -13,7 +13,6 @@ from mlfast.kernels.cpu.simd import (
     float_format,
     maximum,
     minimum,
-    where,
 )
 
 _LN2 = math.log(2)
@@ -26,17 +25,6 @@ _EXP_SERIES = tuple(1 / math.factorial(power) for power in range(_MOST_TERMS))
 _ATANH_SERIES = tuple(1 / (2 * power + 1) for power in range(_MOST_TERMS))
 _COS_SERIES = tuple((-1) ** power / math.factorial(2 * power) for power in range(_MOST_TERMS))
 _SIN_SERIES = tuple((-1) ** power / math.factorial(2 * power + 1) for power in range(_MOST_TERMS))
-# A minimax fit of ln(2 Φ(-x)) / x up to `_NORMAL_REACH`, weighted by its effect on x Φ(x).
-_NORMAL_TAIL = (
-    -0.797889804,
-    -0.318249004,
-    -0.0365655512,
-    5.18304313e-3,
-    -3.32341801e-4,
-    -2.50804176e-5,
-    4.48278438e-6,
-)
-_NORMAL_REACH = 6.0
 
 
 @jit
@@ -93,17 +81,6 @@ def cos_sin(x: Vector) -> tuple[Vector, Vector]:
 def sigmoid(x: Vector) -> Vector:
     """1 / (1 + e^-x)."""
     return 1 / (1 + exp(-x))
-
-
-@jit
-def normal_cdf(x: Vector) -> Vector:
-    """Φ(x) within 1e-7, which suits float32 only. Beyond 6 it is exactly 0 or 1."""
-    distance = abs(x)
-    slope = broadcast(_NORMAL_TAIL[-1], x)
-    for power in unrolled(len(_NORMAL_TAIL) - 2, -1, -1):
-        slope = slope * distance + _NORMAL_TAIL[power]
-    tail = where(distance > _NORMAL_REACH, 0, exp(slope * distance - _LN2))
-    return where(x < 0, tail, 1 - tail)
 
 
 @jit

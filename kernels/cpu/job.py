@@ -64,6 +64,8 @@ class Job:
     ) -> None:
         self.kernel, self.tasks, self.cost = kernel, tasks, cost
         self.label = ""  # the kind of layer that it belongs to, in a network
+        self.stage: Any = None  # that layer, if it can be cut into bands
+        self.parts: list[Job] = []  # the jobs that it runs in its tasks
         self.words, self.tensors, self.slots = array.array("q"), list[Tensor](), list[int]()
         # Scratch that starts as zeros lies above a thread's scratch address, and the rest below.
         self.zeroed_bytes = self.unzeroed_bytes = 0

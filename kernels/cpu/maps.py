@@ -7,6 +7,7 @@ from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.epilogue import Finish, absent, finish_pixels
 from mlfast.kernels.cpu.memory import ceil_div
 from mlfast.kernels.cpu.recording import temporary
+from mlfast.kernels.cpu.stages import Rows, Stage, launch_stage
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View
 
@@ -95,8 +96,15 @@ def map_pixels(
     source: Tensor, residual: Tensor, finish: Finish, out: Tensor, gates: Tensor | None = None
 ) -> None:
     """`finish_pixels` of whole images. `gates`, (images, channels), replace the scale."""
-    gates = absent(out.dtype, 2) if gates is None else gates
-    source, residual, out = as_long_rows(source, residual, out, joins_images=len(gates) == 0)
-    length = run_length(out)
-    tasks, cost = count_runs(out, length), 8 * min(length, out.shape[2]) * out.shape[3]
-    launch(_map_run, source, residual, gates, finish, out, length, tasks=tasks, cost=cost)
+
+    def launch_rows(source: Tensor, other: Tensor, out: Tensor, _: int) -> None:
+        factors, added = absent(out.dtype, 2), other
+        if gates is not None:
+            factors, added = (other[:, 0, 0], residual) if len(residual) == 0 else (gates, other)
+        source, added, out = as_long_rows(source, added, out, joins_images=gates is None)
+        length = run_length(out)
+        tasks, cost = count_runs(out, length), 8 * min(length, out.shape[2]) * out.shape[3]
+        launch(_map_run, source, added, factors, finish, out, length, tasks=tasks, cost=cost)
+
+    other = gates[:, None, None] if gates is not None and len(residual) == 0 else residual
+    launch_stage(Stage(launch_rows, source, other, out, Rows()))

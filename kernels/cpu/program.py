@@ -92,7 +92,9 @@ def _words_at(*_: types.Integer) -> Lowering:
 
 
 @primitive
-def _zero(*_: types.Integer) -> Lowering:
+def zero(*_: types.Integer) -> Lowering:
+    """`zero(address, nbytes)`."""
+
     def emit(_: Any, builder: Any, address: Any, nbytes: Any) -> None:
         cgutils.memset(builder, builder.inttoptr(address, cgutils.voidptr_t), nbytes, 0)
 
@@ -100,7 +102,9 @@ def _zero(*_: types.Integer) -> Lowering:
 
 
 @primitive
-def _call(*_: types.Type) -> Lowering:
+def call_entry(*_: types.Type) -> Lowering:
+    """`call_entry(entry, first_task, end_task, frame)` runs a compiled kernel."""
+
     def emit(_: Any, builder: Any, entry: Any, first: Any, end: Any, frame: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [_WORD, _WORD, _WORD.as_pointer()])
         function = builder.inttoptr(entry, kind.as_pointer())
@@ -135,9 +139,9 @@ def _run_steps(member: int, run: _Run) -> None:
         )
         frame[ARGUMENTS], frame[FAILED] = arguments, 0
         while claim(team, ceil_div(end - start, grain)):
-            _zero(frame[SCRATCH], zeroed_bytes)
+            zero(frame[SCRATCH], zeroed_bytes)
             first, zeroed_bytes = start + task_of(team) * grain, 0
-            _call(entry, first, min(first + grain, end), frame)
+            call_entry(entry, first, min(first + grain, end), frame)
         if frame[FAILED]:
             counters[1 + run.members, 0] = entry
         if run.ticks and member == 0:

@@ -18,12 +18,12 @@ from numba.core import cgutils, types
 
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.compiler.primitive import Lowering, primitive
-from mlfast.kernels.cpu.target import CACHE_LINE
+from mlfast.kernels.cpu.target import CACHE_LINE, CPU_FEATURES
 from mlfast.kernels.cpu.view import Layout, View, ViewType
 
 COUNTER_WORDS = 2 * CACHE_LINE // 8  # apart, as cores fetch lines in pairs
 OWN_WORDS = 5
-_SPINS = 1 << 12  # after some microseconds, the awaited thread may be waiting for this very core
+_SPINS = 1 << 12  # some 0.1 ms, after which the awaited thread may be waiting for this very core
 # Positions in `Team.own`.
 _MEMBER, _PAST_TASKS, _SHARES_DONE, _UNREPORTED, _TASK = range(OWN_WORDS)
 
@@ -69,6 +69,20 @@ def _yield_core() -> Lowering:
     return types.none, emit
 
 
+@primitive
+def _pause() -> Lowering:
+    """Tell the core that this is a waiting loop."""
+
+    def emit(_: Any, builder: Any) -> None:
+        is_x86 = "sse2" in CPU_FEATURES
+        name = "llvm.x86.sse2.pause" if is_x86 else "llvm.aarch64.isb"
+        operands = [] if is_x86 else [cgutils.int32_t(15)]  # a full barrier, which takes as long
+        kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
+
+    return types.none, emit
+
+
 @jit
 def join(team: Team, member: int) -> None:
     """Start at the first phase. One thread may be several members, one after the other."""
@@ -101,6 +115,7 @@ def claim(team: Team, tasks: int) -> bool:
     spins = 0
     while _load(team.finished) < past + tasks:
         spins += 1
+        _pause()
         if spins > _SPINS:
             _yield_core()
     own[_PAST_TASKS], own[_SHARES_DONE], own[_UNREPORTED] = past + tasks, 0, 0

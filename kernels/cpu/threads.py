@@ -1,6 +1,8 @@
 """How Python starts a kernel: at once, or as one job of a program that is being recorded."""
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +13,23 @@ from mlfast.kernels.cpu.recording import current
 from mlfast.kernels.cpu.team import COUNTER_WORDS, OWN_WORDS, Team
 
 _WORTH_A_MEMBER = 1 << 17  # operations in a step: a phase's end costs each member a cache miss
+
+_is_on_one_thread = contextvars.ContextVar("is_on_one_thread", default=False)
+
+
+def thread_count() -> int:
+    """How many threads will share the tasks of the next launch."""
+    return 1 if _is_on_one_thread.get() else torch.get_num_threads()
+
+
+@contextlib.contextmanager
+def on_one_thread() -> Iterator[None]:
+    """For recording launches that will all run within one task."""
+    token = _is_on_one_thread.set(True)
+    try:
+        yield
+    finally:
+        _is_on_one_thread.reset(token)
 
 
 def launch(kernel: Callable[..., None], *arguments: Any, tasks: int, cost: int) -> None:

@@ -15,7 +15,8 @@ from mlfast.graph.placement import find_slots
 from mlfast.graph.reading import example
 from mlfast.graph.steps import Steps, call_node, reshaped_like, with_values
 from mlfast.graph.weights import Pin
-from mlfast.kernels.cpu.recording import Recording, labelled
+from mlfast.kernels.cpu.bands import join_stages
+from mlfast.kernels.cpu.recording import Recording, current, labelled
 
 _KINDS = {
     op.Dense: "dense layers",
@@ -167,7 +168,9 @@ class Replay:
             for index, node in enumerate(steps.outputs):
                 if node not in steps.axis_orders:
                     self._sizes[index] = walk.values[node]
-            return tuple(walk.output(node) for node in steps.outputs if node in steps.axis_orders)
+            results = tuple(walk.output(x) for x in steps.outputs if x in steps.axis_orders)
+            join_stages(current.recorder, results)
+            return results
 
         self.recording = Recording(launch_all, *examples)
 

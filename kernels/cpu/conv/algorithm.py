@@ -27,6 +27,8 @@ class Algorithm(NamedTuple):
     run: Callable[[Problem, Source, Any, Sink], None]
     #: Whether it works in strips. If not, it gets no mask, and a sink that `takes_whole_pixels`.
     is_staged: bool
+    #: Whether an output's bits are the same wherever the image is cut.
+    is_uniform: bool = False
 
 
 class GradientAlgorithm(NamedTuple):

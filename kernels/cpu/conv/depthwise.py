@@ -15,17 +15,27 @@ from mlfast.kernels.convolution import Problem
 from mlfast.kernels.cpu.compiler.jit import Constant, jit, specialized
 from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.conv.algorithm import Algorithm, GradientAlgorithm, Work
-from mlfast.kernels.cpu.conv.implicit import Reach, reach_of
+from mlfast.kernels.cpu.conv.implicit import Reach, reach_of, splits_by_panel
 from mlfast.kernels.cpu.conv.partials import copy_taps
-from mlfast.kernels.cpu.conv.sink import Sink, finish_row
+from mlfast.kernels.cpu.conv.sink import Sink
 from mlfast.kernels.cpu.conv.strips import Source
 from mlfast.kernels.cpu.copy import clear, copy
+from mlfast.kernels.cpu.epilogue import (
+    Finish,
+    finish_pixels,
+    from_channel,
+    is_light,
+    light_finisher,
+    scale_and_bias,
+    split_off_light,
+)
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.maps import with_dense_channels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import (
     Vector,
+    broadcast,
     concatenate,
     convert,
     halves,
@@ -36,14 +46,17 @@ from mlfast.kernels.cpu.simd import (
 from mlfast.kernels.cpu.sums import add_shares, sum_pixels
 from mlfast.kernels.cpu.target import VECTOR_REGISTERS, lane_count
 from mlfast.kernels.cpu.team import share_of
-from mlfast.kernels.cpu.threads import launch
-from mlfast.kernels.cpu.view import View, local, vectors
+from mlfast.kernels.cpu.threads import launch, thread_count
+from mlfast.kernels.cpu.view import View, local, strided, vectors
 
 _RUN = 7  # outputs of one row that share their inputs
 _WIDEST_WINDOW = 7  # its weights, the sums and one input are 15 vectors, which must be in registers
 _TASK_RUNS = 8
+_TASK_ROWS = 14
 _SHARE_PIXELS = 512
 _MOST_SHARES = 32
+
+_finish_lightly = light_finisher(_RUN)
 
 
 class Window(NamedTuple):
@@ -53,6 +66,23 @@ class Window(NamedTuple):
     stride: int
     is_grouped: bool
     registers: int  # in a vector
+
+
+class _Patch(NamedTuple):
+    """The outputs of one task."""
+
+    rows: int
+    columns: int
+    parts: int  # of the channels
+    is_by_part: bool  # neighbouring tasks share their channels, not their pixels
+
+
+class _Target(NamedTuple):
+    """Some pixels of one image."""
+
+    out: View
+    residual: View  # it has no rows if there is none
+    finish: Finish
 
 
 @jit
@@ -86,73 +116,97 @@ def _run_of_sums(window: Window) -> Callable[..., None]:
     line_up = _LINE_UPS[is_grouped and registers]
 
     @jit
-    def run_of_sums(
-        image: View, weights: View, reach: Reach, top: int, left: int, out: View
+    def add_row(row: View, weights: View, reach: Reach, left: int, sums: View) -> None:
+        """weights: (members of a group, kernel columns) of vectors."""
+        step, span, group = reach.stride[1] if taps == 1 else 1, lanes(row, registers), len(weights)
+        for member in range(group if is_grouped else 1):
+            for j in range(weights.shape[1] if taps == 1 else 1):
+                factors = strided(weights[member, j:], (weights.shape[1] - j,), (span,))
+                w, start = tuple(factors[tap] for tap in range(taps)), left + j * reach.dilation[1]
+                for x in unrolled((_RUN - 1) * stride + taps):
+                    if 0 <= start + x * step < len(row):
+                        value = line_up(vectors(row[start + x * step], span)[0], group, member)
+                        for tap in unrolled(
+                            max(x % stride, x - (_RUN - 1) * stride), min(taps, x + 1), stride
+                        ):
+                            sums[(x - tap) // stride] += value * w[tap]
+
+    @jit
+    def column_of_runs(
+        image: View, weights: View, reach: Reach, top: int, left: int, target: _Target
     ) -> None:
-        """weights: (kernel rows, members of a group, kernel columns, channels)."""
-        (height, width, channels), (down, across), group = (
-            image.shape,
-            reach.dilation,
-            weights.shape[1],
-        )
-        step, span = reach.stride[1] if taps == 1 else 1, lanes(out, registers)
-        first_row, end_row = (
-            ceil_div(max(-top, 0), down),
-            min(ceil_div(height - top, down), len(weights)),
-        )
-        for index in range(ceil_div(channels, span)):
-            first, sums = _vector_start(index, span, channels), local(vectors(out, span), _RUN)
+        """Fill the first vector of each pixel of `target`, whose corner reads from this pixel."""
+        (out, residual, finish), span = target, lanes(image, registers)
+        sums, factors = local(vectors(image, span), _RUN), vectors(weights, span)[:, :, :, 0]
+        scale, bias = scale_and_bias(finish, 0, broadcast(0, sums))
+        for row in range(len(out)):
             for output in unrolled(_RUN):
                 sums[output] = 0
-            for i in range(first_row, end_row):
-                row = image[top + i * down]
-                for member in range(group if is_grouped else 1):
-                    for j in range(weights.shape[2] if taps == 1 else 1):
-                        factors = vectors(weights[i, member, j:, first:], span)[:, 0]
-                        w, start = tuple(factors[tap] for tap in range(taps)), left + j * across
-                        for x in unrolled((_RUN - 1) * stride + taps):
-                            if 0 <= start + x * step < width:
-                                pixel = row[start + x * step]
-                                value = line_up(vectors(pixel[first:], span)[0], group, member)
-                                for tap in unrolled(
-                                    max(x % stride, x - (_RUN - 1) * stride),
-                                    min(taps, x + 1),
-                                    stride,
-                                ):
-                                    sums[(x - tap) // stride] += value * w[tap]
-            for output in unrolled(_RUN):
-                vectors(out[output, first:], span)[0] = sums[output]
+            for i in range(len(weights)):
+                y = top + row * reach.stride[0] + i * reach.dilation[0]
+                if 0 <= y < len(image):
+                    add_row(image[y], factors[i], reach, left, sums)
+            outs = strided(out[row], (out.shape[1], span), out.strides[1:])
+            others = strided(residual[row:], (len(residual) and _RUN, span), residual.strides[1:])
+            tile = tuple(sums[output] * scale + bias for output in range(_RUN))
+            _finish_lightly(tile, others, finish, outs)
 
-    return run_of_sums
+    return column_of_runs
 
 
-_sum_run = specialized(_run_of_sums)
+_fill_column = specialized(_run_of_sums)
 
 
 @jit
-def _depthwise_runs(
-    task: int, window: Constant, inputs: View, weights: View, reach: Reach, sink: Sink, sums: View
+def _depthwise_patch(
+    task: int,
+    window: Constant,
+    inputs: View,
+    weights: View,
+    reach: Reach,
+    sink: Sink,
+    patch: _Patch,
 ) -> None:
     (rows, columns), _, stride, padding, _ = reach
-    across = ceil_div(columns, _RUN * _TASK_RUNS)
-    line, start = task // across, task % across * _RUN * _TASK_RUNS
-    image, row = line // rows, line % rows
-    for left in range(start, min(start + _RUN * _TASK_RUNS, columns), _RUN):
-        corner = row * stride[0] - padding[0], left * stride[1] - padding[1]
-        _sum_run(window, inputs[image], weights, reach, corner[0], corner[1], sums)
-        finish_row(sums, sink, image, row, left)
+    down, across = ceil_div(rows, patch.rows), ceil_div(columns, patch.columns)
+    place, part = task // patch.parts, task % patch.parts
+    if patch.is_by_part:
+        place, part = task % (len(inputs) * down * across), task // (len(inputs) * down * across)
+    image, top = place // across // down, place // across % down * patch.rows
+    start, channels, span = place % across * patch.columns, inputs.shape[3], weights.shape[4]
+    out = sink.out[image, top : top + patch.rows, start : start + patch.columns]
+    residual = sink.residual[image, top:, start:] if len(sink.residual) else out[:0]
+    finish, rest = split_off_light(sink.finish)
+    early = residual if is_light(sink.finish) else out[:0]
+    # The last vector overlaps the one before it, so one task must have both.
+    first_index, end_index = share_of(channels // span, part, patch.parts)
+    end_index = len(weights) if part == patch.parts - 1 else end_index
+    for index in range(first_index, end_index):
+        first = _vector_start(index, span, channels)
+        for left in range(0, out.shape[1], _RUN):
+            y, x = top * stride[0] - padding[0], (start + left) * stride[1] - padding[1]
+            outs, others = out[:, left : left + _RUN, first:], early[:, left:, first:]
+            target = _Target(outs, others, from_channel(finish, first))
+            _fill_column(window, inputs[image, :, :, first:], weights[index], reach, y, x, target)
+    first, end = first_index * span, end_index * span
+    for row in range(0 if is_light(sink.finish) else len(out)):
+        sums = out[row, :, first:end]
+        finish_pixels(sums, residual[row, :, first:] if len(residual) else sums[:0], rest, sums)
 
 
 @jit
-def _pack_row(row: int, taps: View, packed: View, is_mirrored: bool) -> None:
+def _pack_vector(index: int, taps: View, packed: View, is_mirrored: bool) -> None:
     groups, rows, columns, group, _ = taps.shape
-    for member in range(group):
-        for column in range(columns):
-            i, j = (rows - 1 - row, columns - 1 - column) if is_mirrored else (row, column)
-            source, target = taps[:, i, j, member], packed[row, member, column]
-            for index in range(groups):
+    span = packed.shape[4]
+    first = _vector_start(index, span, groups * group) // group
+    for row in range(rows):
+        for member in range(group):
+            for column in range(columns):
+                i, j = (rows - 1 - row, columns - 1 - column) if is_mirrored else (row, column)
+                source, target = taps[first:, i, j, member], packed[index, row, member, column]
                 for lane in range(group):
-                    target[index * group + lane] = source[index, lane]
+                    for at in range(span // group):
+                        target[at * group + lane] = source[at, lane]
 
 
 def _supports(problem: Problem) -> bool:
@@ -189,21 +243,37 @@ def _work(problem: Problem) -> Work:
 
 
 def _pack(problem: Problem, taps: Tensor) -> Tensor:
+    """(vectors, kernel rows, members of a group, kernel columns, lanes)."""
     (rows, columns), group = problem.kernel, problem.channels
-    packed = temporary(taps, rows, group, columns, problem.groups * group)
-    cost = 32 * problem.weights // max(rows, 1)
-    launch(_pack_row, taps, packed, problem.is_mirrored, tasks=rows, cost=cost)
+    span = _window(problem).registers * lane_count(problem.dtype)
+    packed = temporary(taps, _padded_channels(problem) // span, rows, group, columns, span)
+    cost = 32 * packed[0].numel()
+    launch(_pack_vector, taps, packed, problem.is_mirrored, tasks=len(packed), cost=cost)
     return packed
 
 
+def _split_tasks(problem: Problem, whole_vectors: int) -> _Patch:
+    """No result depends on this split. It follows that of the products before and after."""
+    (rows, columns), threads = problem.out_size, thread_count()
+    width, down = min(columns, _RUN * _TASK_RUNS), ceil_div(rows, _TASK_ROWS)
+    is_by_part = splits_by_panel(problem.pixels, problem.groups * problem.filters)
+    if not is_by_part and problem.images < threads:
+        down = min(round_up(down, 2), rows) if threads > 1 else down
+    height = ceil_div(rows, down)
+    patches = problem.images * ceil_div(rows, height) * ceil_div(columns, width)
+    parts = min(ceil_div(threads, patches), whole_vectors)
+    parts = min(round_up(parts, threads), whole_vectors) if is_by_part else parts
+    return _Patch(height, width, parts, is_by_part)
+
+
 def _run(problem: Problem, source: Source, weights: Tensor, sink: Sink) -> None:
-    (rows, columns), channels = problem.out_size, weights.shape[3]
-    sums = Scratch(problem.dtype, (_RUN, channels), skew=0, is_zeroed=False)
-    inputs = with_dense_channels(source.pixels)
-    arguments = Constant(_window(problem)), inputs, weights, reach_of(problem), sink, sums
-    tasks = problem.images * rows * ceil_div(columns, _RUN * _TASK_RUNS)
-    cost = min(columns, _RUN * _TASK_RUNS) * (2 * weights.numel() + 8 * channels)
-    launch(_depthwise_runs, *arguments, tasks=tasks, cost=cost)
+    (rows, columns), inputs = problem.out_size, with_dense_channels(source.pixels)
+    channels = inputs.shape[3]
+    patch = _split_tasks(problem, channels // weights.shape[4])
+    arguments = Constant(_window(problem)), inputs, weights, reach_of(problem), sink, patch
+    patches = problem.images * ceil_div(rows, patch.rows) * ceil_div(columns, patch.columns)
+    cost = patch.rows * patch.columns * (2 * weights.numel() + 8 * channels) // patch.parts
+    launch(_depthwise_patch, *arguments, tasks=patches * patch.parts, cost=cost)
 
 
 def _row_of_gradients(window: Window) -> Callable[..., None]:
@@ -297,5 +367,5 @@ def _run_gradient(
         sum_pixels(gradient, bias[None])
 
 
-FORWARD = Algorithm("depthwise", _supports, _work, _pack, _run, is_staged=False)
+FORWARD = Algorithm("depthwise", _supports, _work, _pack, _run, is_staged=False, is_uniform=True)
 GRADIENT = GradientAlgorithm("depthwise gradient", _supports, _work, _run_gradient, is_staged=False)

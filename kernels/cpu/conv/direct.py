@@ -118,5 +118,5 @@ def _run_gradient(
     shares.store(job, buffers, out, bias)
 
 
-FORWARD = Algorithm("direct", _supports, _work, _pack, _run, is_staged=True)
+FORWARD = Algorithm("direct", _supports, _work, _pack, _run, is_staged=True, is_uniform=True)
 GRADIENT = GradientAlgorithm("direct gradient", _supports, _work, _run_gradient, is_staged=True)

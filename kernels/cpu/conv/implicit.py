@@ -9,39 +9,43 @@ tap.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mlfast.kernels.convolution import Pair, Problem
 from mlfast.kernels.cpu.compiler.jit import jit
-from mlfast.kernels.cpu.compiler.unroll import each
+from mlfast.kernels.cpu.compiler.unroll import each, unrolled
 from mlfast.kernels.cpu.conv.algorithm import Algorithm, Work
 from mlfast.kernels.cpu.conv.sink import Sink, select_channels
-from mlfast.kernels.cpu.conv.staging import padded_copy
+from mlfast.kernels.cpu.conv.staging import padded_like
 from mlfast.kernels.cpu.conv.strips import Source
-from mlfast.kernels.cpu.epilogue import finish_column
+from mlfast.kernels.cpu.epilogue import finish_column, is_light, light_finisher, scale_and_bias
 from mlfast.kernels.cpu.gemm.packing import pack_panels
 from mlfast.kernels.cpu.gemm.tiles import (
     TALL_TILE,
     Gathered,
-    multiply_gathered,
+    short_gathered,
+    tall_gathered,
     tile_height,
     tileable,
 )
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.maps import as_long_rows, with_dense_channels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
-from mlfast.kernels.cpu.simd import Vector, broadcast, lanes
-from mlfast.kernels.cpu.target import CACHE_LINE, VECTOR_REGISTERS, lane_count
+from mlfast.kernels.cpu.simd import Vector, broadcast, lane_numbers, lanes, where
+from mlfast.kernels.cpu.target import VECTOR_REGISTERS, lane_count
 from mlfast.kernels.cpu.team import share_of
-from mlfast.kernels.cpu.threads import launch
-from mlfast.kernels.cpu.view import View, address, item_bytes, vectors
+from mlfast.kernels.cpu.threads import launch, thread_count
+from mlfast.kernels.cpu.view import View, address, item_bytes, strided, vectors
 
 _DEPTH = 512  # of one product, over which a float32 sum keeps its digits
 _BLOCK_PIXELS = 96  # their inputs stay in L2 while each panel has its turn
 _STREAMING_PIXELS = 192  # where each block must fetch the weights anew
 _WEIGHTS_IN_L2 = 1 << 17  # bytes, that stay there beside the images
-_NARROW = 16  # channels, below which the taps of a kernel row are worth joining into one
+_NARROW = 16  # channels, below which all taps are worth joining into one
+
+_finish_lightly = light_finisher(TALL_TILE)
 
 
 class _Operands(NamedTuple):
@@ -75,6 +79,7 @@ class _Buffers(NamedTuple):
     addresses: View  # (taps, pixels)
     sums: View  # (pixels, panel width)
     zeros: View
+    offsets: View  # from a tap's address to each of its channels
 
 
 @jit
@@ -83,6 +88,8 @@ def _find_inputs(inputs: View, reach: Reach, first: int, count: int, buffers: _B
     (rows, columns), kernel, stride, padding, dilation = reach
     table, zeros, done = buffers.addresses, address(buffers.zeros), 0
     step = inputs.strides[2] * item_bytes(inputs)
+    spread = lane_numbers(lanes(table)) * stride[1]
+    spread_bytes = spread * step
     while done < count:
         line, left = (first + done) // columns, (first + done) % columns
         image, length = inputs[line // rows], min(columns - left, count - done)
@@ -94,13 +101,16 @@ def _find_inputs(inputs: View, reach: Reach, first: int, count: int, buffers: _B
                     left * stride[1] - padding[1] + j * dilation[1],
                     table[i * kernel[1] + j],
                 )
-                for pixel in range(done, done + length):
-                    entries[pixel] = start + x * step if 0 <= x < width else zeros
-                    x += stride[1]
+                for pixel in range(0, length, lanes(table)):  # the last vector may run over
+                    xs = x + pixel * stride[1] + spread
+                    places = start + (x + pixel * stride[1]) * step + spread_bytes
+                    vectors(entries[done + pixel :])[0] = where(
+                        (xs >= 0) & (xs < width), places, zeros
+                    )
         done += length
     for tap in range(len(table)):
         for pixel in range(count, tileable(count)):
-            table[tap, pixel] = zeros
+            table[tap, pixel] = table[tap, count - 1]
 
 
 @jit
@@ -113,13 +123,17 @@ def _pixels_of(images: View, first: int, count: int) -> View:
 
 
 @jit
+def _places(sink: Sink, first: int, count: int) -> tuple[View, View]:
+    """`_pixels_of` the outputs and of the residual."""
+    out = _pixels_of(sink.out, first, count)
+    return out, _pixels_of(sink.residual, first, count) if len(sink.residual) else out[:0]
+
+
+@jit
 def _finish_tile(sums: View, sink: Sink, first: int, like: Vector) -> None:
     done = 0
     while done < len(sums):
-        out = _pixels_of(sink.out, first + done, len(sums) - done)
-        residual = (
-            _pixels_of(sink.residual, first + done, len(out)) if len(sink.residual) else out[:0]
-        )
+        out, residual = _places(sink, first + done, len(sums) - done)
         finish_column(sums[done:], residual, sink.finish, out, like)
         done += len(out)
 
@@ -133,22 +147,38 @@ def _multiply_panel(
     Each tile is stored as soon as it is complete, so that the stores drain behind the next one.
     """
     (taps, channels), like = panel.shape, broadcast(0, panel)
-    depth = ceil_div(channels, ceil_div(channels, _DEPTH))
+    depth = channels if channels <= _DEPTH else ceil_div(channels, ceil_div(channels, _DEPTH))
     taps_at_once, totals = _DEPTH // depth, vectors(sums, len(like))[:, 0]
+    offsets = buffers.offsets
+    line = strided(buffers.zeros, (offsets[channels - 1] + 1,), (1,))
+    scale, bias = scale_and_bias(sink.finish, 0, like)
+    outs, residuals = _places(sink, first, count if is_light(sink.finish) else 0)
     for tap in range(0, max(taps, 1), taps_at_once):
         for channel in range(0, channels, depth):
-            weights, top = panel[tap : tap + taps_at_once, channel : channel + depth], 0
+            weights, top, step = panel[tap : tap + taps_at_once, channel : channel + depth], 0, 0
             upcoming = address(weights[max(len(weights) - 1, 0) :, weights.shape[1] :])
+            lefts = Gathered(buffers.addresses[tap:], offsets[channel:], line, start, upcoming)
+            is_first = tap + channel == 0
             is_last = tap + taps_at_once >= taps and channel + depth >= channels
             while top < count:
-                end = top + tile_height(len(sums) - top)
-                lefts = Gathered(
-                    buffers.addresses[tap:, top:], buffers.zeros, start + channel, upcoming
-                )
-                multiply_gathered(lefts, weights, totals[top:end], tap + channel > 0)
-                if is_last:
+                end, is_stored = top + tile_height(len(sums) - top), False
+                if end - top == TALL_TILE:
+                    tile = tall_gathered(lefts, top, weights, like, step)
+                    if not is_first:
+                        tile = tuple(tile[row] + totals[top + row] for row in range(TALL_TILE))
+                    is_stored = is_last and end <= len(outs)
+                    if is_stored:
+                        tile = tuple(tile[row] * scale + bias for row in range(TALL_TILE))
+                        out = strided(outs[top:], (TALL_TILE, outs.shape[1]), outs.strides)
+                        _finish_lightly(tile, residuals[top:], sink.finish, out)
+                    else:
+                        for row in unrolled(TALL_TILE):
+                            totals[top + row] = tile[row]
+                else:
+                    short_gathered(lefts, top, weights, totals, not is_first, step)
+                if is_last and not is_stored:
                     _finish_tile(sums[top : min(end, count)], sink, first + top, like)
-                top, upcoming = end, upcoming + len(weights) * weights.shape[1] * CACHE_LINE
+                top, step = end, step + len(weights) * weights.shape[1]
 
 
 @jit
@@ -202,22 +232,31 @@ def _panel_width(problem: Problem) -> int:
 
 
 def _joins_taps(problem: Problem) -> bool:
-    """In a padded copy, the inputs under one row of the kernel are one contiguous run."""
-    is_plain = problem.groups == 1 and problem.dilation[1] == 1 < problem.kernel[1]
-    return is_plain and problem.channels < _NARROW and problem.taps > 0
+    """In a padded copy, all inputs of an output lie at fixed distances from its first."""
+    return problem.groups == 1 and problem.channels < _NARROW and problem.taps > 1
+
+
+def _offsets(inputs: Tensor, channels: int, kernel: Pair, dilation: Pair) -> Tensor:
+    """From the first input under a kernel to each one, in the order of the packed weights."""
+    steps = dilation[0] * inputs.stride(1), dilation[1] * inputs.stride(2), inputs.stride(3)
+    return torch.from_numpy(np.dot(steps, np.indices((*kernel, channels)).reshape(3, -1)))
+
+
+def splits_by_panel(pixels: int, filters: int) -> bool:
+    """Threads that keep to their own pixels find their inputs in cache, but read all weights."""
+    return pixels < min(filters, _BLOCK_PIXELS // 2 * thread_count())
 
 
 def _split_tasks(problem: Problem, weights: Tensor) -> _Split:
     """No result depends on this split."""
     threads, panels, tiles = (
-        torch.get_num_threads(),
+        thread_count(),
         len(weights),
         ceil_div(problem.pixels, TALL_TILE),
     )
     is_streamed = weights.nbytes > _WEIGHTS_IN_L2
     blocks = ceil_div(problem.pixels, _STREAMING_PIXELS if is_streamed else _BLOCK_PIXELS)
-    # Threads that keep to their own pixels find their inputs in cache, but each reads all weights.
-    if problem.pixels < min(problem.filters, _BLOCK_PIXELS // 2 * threads):
+    if splits_by_panel(problem.pixels, problem.filters):
         while blocks * panels % threads and blocks * panels < 8 * threads and 2 * blocks < tiles:
             blocks += 1
         return _Split(problem.pixels, blocks, panels, True)
@@ -229,7 +268,7 @@ def _split_tasks(problem: Problem, weights: Tensor) -> _Split:
 def _work(problem: Problem) -> Work:
     lanes, pixels = lane_count(problem.dtype), tileable(problem.pixels)
     vectors, depth = ceil_div(problem.filters, lanes), problem.taps * problem.channels
-    terms = problem.kernel[0] if _joins_taps(problem) else problem.taps
+    terms = 1 if _joins_taps(problem) else problem.taps
     panels = ceil_div(problem.filters, _panel_width(problem))
     return {
         "products": problem.groups * pixels * depth * vectors,
@@ -238,7 +277,7 @@ def _work(problem: Problem) -> Work:
         "sums": problem.groups * pixels * vectors,
         "addresses": pixels * terms,
         "weights": problem.groups * depth * vectors,
-        "padded inputs": problem.inputs * _joins_taps(problem),
+        "padded inputs": problem.inputs / lanes * _joins_taps(problem),
     }
 
 
@@ -247,23 +286,23 @@ def _pack(problem: Problem, taps: Tensor) -> Tensor:
 
 
 def _run(problem: Problem, source: Source, weights: Tensor, sink: Sink) -> None:
-    dtype, (height, width) = problem.dtype, problem.kernel
-    reach, (inputs,) = long_rows(problem, source.pixels)
+    dtype, (reach, (inputs,)) = problem.dtype, long_rows(problem, source.pixels)
     if _joins_taps(problem):
-        inputs = padded_copy(inputs, problem)
-        weights = weights.view(len(weights), height, width * problem.channels, -1)
-        reach = reach._replace(kernel=(height, 1), padding=(0, 0))
+        inputs, joined = padded_like(inputs, problem), problem.kernel
+        weights = weights.flatten(1, 2).unsqueeze(1)
+        reach = reach._replace(kernel=(1, 1), padding=(0, 0))
     else:
-        inputs = with_dense_channels(inputs)
+        inputs, joined = with_dense_channels(inputs), (1, 1)
     out, residual = as_long_rows(sink.out, sink.residual)
     sink = sink._replace(out=out, residual=residual)
 
     split, (_, taps, channels, panel) = _split_tasks(problem, weights), weights.shape
     pixels = ceil_div(ceil_div(problem.pixels, TALL_TILE), split.blocks) * TALL_TILE
     buffers = _Buffers(
-        Scratch(torch.int64, (taps, pixels), is_zeroed=False),
+        Scratch(torch.int64, (taps, pixels + lane_count(torch.int64)), is_zeroed=False),
         Scratch(dtype, (pixels, panel), is_zeroed=False),
         Scratch(dtype, (problem.groups * channels,)),
+        _offsets(inputs, problem.channels, joined, problem.dilation),
     )
     operands = _Operands(inputs, weights, sink, problem.filters, problem.channels)
     cost = pixels * (weights.numel() + 16 * len(weights) * panel) // split.parts
@@ -271,4 +310,6 @@ def _run(problem: Problem, source: Source, weights: Tensor, sink: Sink) -> None:
     launch(_implicit_block, operands, reach, split, buffers, tasks=tasks, cost=cost)
 
 
-FORWARD = Algorithm("implicit product", lambda _: True, _work, _pack, _run, is_staged=False)
+FORWARD = Algorithm(
+    "implicit product", lambda _: True, _work, _pack, _run, is_staged=False, is_uniform=True
+)

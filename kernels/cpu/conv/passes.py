@@ -11,11 +11,13 @@ from torch import Tensor
 
 from mlfast.kernels.convolution import Problem, phases
 from mlfast.kernels.cpu.conv import choice, staging
+from mlfast.kernels.cpu.conv.algorithm import Algorithm
 from mlfast.kernels.cpu.conv.choice import Setting
 from mlfast.kernels.cpu.conv.sink import Sink
 from mlfast.kernels.cpu.conv.strips import NO_POOL, Source
 from mlfast.kernels.cpu.epilogue import absent, make_finish
 from mlfast.kernels.cpu.maps import has_dense_channels, with_dense_channels
+from mlfast.kernels.cpu.stages import Rows, Stage, launch_stage
 from mlfast.kernels.cpu.sums import sum_pixels
 from mlfast.kernels.epilogue import Epilogue
 
@@ -67,6 +69,24 @@ def _some_images(operand: Any, images: slice) -> Any:
     return type(operand)(*(x[images] if isinstance(x, Tensor) else x for x in operand))
 
 
+def _as_stage(
+    algorithm: Algorithm, problem: Problem, pixels: Tensor, packed: Any, sink: Sink
+) -> Stage:
+    def launch(pixels: Tensor, residual: Tensor, out: Tensor, padding: int) -> None:
+        part = problem._replace(
+            images=len(out),
+            size=(pixels.shape[1], problem.size[1]),
+            out_size=(out.shape[1], problem.out_size[1]),
+            padding=(padding, problem.padding[1]),
+        )
+        outputs = sink._replace(out=out, residual=residual)
+        algorithm.run(part, staging.bare_source(pixels), packed, outputs)
+
+    extent = (problem.kernel[0] - 1) * problem.dilation[0] + 1
+    rows = Rows(extent, problem.stride[0], problem.padding[0])
+    return Stage(launch, pixels, sink.residual, sink.out, rows)
+
+
 def _convolve(
     problem: Problem, source: Source, weight: Weight, view: Callable[[Tensor], Tensor], sink: Sink
 ) -> None:
@@ -86,6 +106,14 @@ def _convolve(
         viewed = view(weight.taps)
         key = algorithm.name, viewed.shape, viewed.stride(), viewed.storage_offset()
         packed = weight.keep((*key, problem.stride, problem.is_mirrored), pack)
+    if (
+        algorithm.is_uniform
+        and not is_masked
+        and not is_planar
+        and staging.takes_whole_pixels(sink)
+    ):
+        launch_stage(_as_stage(algorithm, problem, source.pixels, packed, sink))
+        return
     if algorithm.is_staged:
         algorithm.run(problem, source, packed, sink)
         return

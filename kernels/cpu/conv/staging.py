@@ -91,14 +91,31 @@ def _pad_row(task: int, images: View, padding: Pair, out: View) -> None:
 
 def copy_window(images: Tensor, padding: Pair, out: Tensor) -> None:
     """Fill `out` with `images`, moved down and right by `padding`, and with zeros around them."""
-    tasks, cost = out.shape[0] * out.shape[1], 32 * out.shape[2] * out.shape[3]
+    tasks, cost = out.shape[0] * out.shape[1], 16 * out.shape[2] * out.shape[3]
     launch(_pad_row, images, padding, out, tasks=tasks, cost=cost)
+
+
+def _padded_size(problem: Problem) -> list[int]:
+    axes = zip(problem.out_size, problem.stride, problem.kernel, problem.dilation, strict=True)
+    return [(n - 1) * step + (taps - 1) * gap + 1 for n, step, taps, gap in axes]
 
 
 def padded_copy(images: Tensor, problem: Problem) -> Tensor:
     """All that `problem` reads of `images`, contiguous, with its padding written out."""
-    axes = zip(problem.out_size, problem.stride, problem.kernel, problem.dilation, strict=True)
-    rows, columns = ((n - 1) * step + (taps - 1) * gap + 1 for n, step, taps, gap in axes)
-    out = temporary(images, len(images), rows, columns, images.shape[3])
+    out = temporary(images, len(images), *_padded_size(problem), images.shape[3])
+    (top, left), channels = problem.padding, images.shape[3]
+    if images.stride()[2:] == (channels, 1):  # whole rows are quicker to copy than short pixels
+        copy_window(images.flatten(2)[..., None], (top, left * channels), out.flatten(2)[..., None])
+    else:
+        copy_window(images, problem.padding, out)
+    return out
+
+
+def padded_like(images: Tensor, problem: Problem) -> Tensor:
+    """A `padded_copy` whose channels stay apart if they are, which saves transposing them."""
+    if has_dense_channels(images):
+        return padded_copy(images, problem)
+    rows, columns = _padded_size(problem)
+    out = temporary(images, len(images), rows, images.shape[3], columns).transpose(2, 3)
     copy_window(images, problem.padding, out)
     return out

@@ -105,8 +105,9 @@ class Gathered(NamedTuple):
     """Left-hand matrices whose rows may be anywhere, as the pixels under a kernel's taps are."""
 
     addresses: View  # (terms, rows)
-    line: View  # a contiguous view of the rows' type and length
-    start: int  # how many scalars of each row to skip
+    offsets: View  # in scalars, from a row's address to each of its values
+    line: View  # a contiguous view of the rows' type, as long as the offsets reach
+    start: int  # added to each offset
     upcoming: int
 
 
@@ -127,28 +128,45 @@ def _gathered_row(lefts: Gathered, term: int, row: int) -> View:
 
 
 @jit
-def _fetch_nothing(lefts: View, step: int) -> None:
-    pass
+def _strided_step(lefts: View, step: int, k: int) -> int:
+    return k
 
 
 @jit
-def _fetch_upcoming(lefts: Gathered | Streamed, step: int) -> None:
-    prefetch(moved(lefts[0], lefts.upcoming + step * CACHE_LINE))
+def _streamed_step(lefts: Streamed, step: int, k: int) -> int:
+    prefetch(moved(lefts.matrix, lefts.upcoming + (step + k) * CACHE_LINE))
+    return k
 
 
-def _tile_product(rows: int, row_of: Callable[..., View], fetch: Callable[..., None]) -> Any:
+@jit
+def _gathered_step(lefts: Gathered, step: int, k: int) -> int:
+    prefetch(moved(lefts.line, lefts.upcoming + (step + k) * CACHE_LINE))
+    return strided(lefts.offsets, lefts.offsets.shape, (1,))[k]
+
+
+def _tile_in_registers(rows: int, row_of: Callable[..., View], step_to: Callable[..., int]) -> Any:
     @jit
-    def product(lefts: Any, top: int, rights: View, out: View, accumulate: bool, step: int) -> None:
-        tile = tuple(broadcast(0, out) for _ in range(rows))
+    def in_registers(lefts: Any, top: int, rights: View, like: Any, step: int) -> Any:
+        tile = tuple(broadcast(0, like) for _ in range(rows))
         for term in range(len(rights)):
             left, panel = tuple(row_of(lefts, term, top + row) for row in range(rows)), rights[term]
             for k in range(len(panel)):
-                fetch(lefts, step + k)
-                panel_row = panel[k]
+                column, panel_row = step_to(lefts, step, k), panel[k]
                 tile = tuple(
-                    _multiply_add(left[row][k], panel_row, tile[row]) for row in range(rows)
+                    _multiply_add(left[row][column], panel_row, tile[row]) for row in range(rows)
                 )
             step += len(panel)
+        return tile
+
+    return in_registers
+
+
+def _tile_product(rows: int, row_of: Callable[..., View], step_to: Callable[..., int]) -> Any:
+    in_registers = _tile_in_registers(rows, row_of, step_to)
+
+    @jit
+    def product(lefts: Any, top: int, rights: View, out: View, accumulate: bool, step: int) -> None:
+        tile = in_registers(lefts, top, rights, out, step)
         if accumulate:
             tile = tuple(tile[row] + out[top + row] for row in range(rows))
         for row in unrolled(rows):
@@ -157,8 +175,8 @@ def _tile_product(rows: int, row_of: Callable[..., View], fetch: Callable[..., N
     return product
 
 
-def _column_of_tiles(row_of: Callable[..., View], fetch: Callable[..., None]) -> Any:
-    tall, short = (_tile_product(rows, row_of, fetch) for rows in (TALL_TILE, SHORT_TILE))
+def _column_of_tiles(row_of: Callable[..., View], step_to: Callable[..., int]) -> Any:
+    tall, short = (_tile_product(rows, row_of, step_to) for rows in (TALL_TILE, SHORT_TILE))
 
     @jit
     def products(lefts: Any, rights: View, out: View, accumulate: bool) -> None:
@@ -176,11 +194,15 @@ def _column_of_tiles(row_of: Callable[..., View], fetch: Callable[..., None]) ->
 #: `multiply_sum(lefts, rights, out, accumulate)` is `out = Σ lefts[t] @ rights[t]`, or `out +=`.
 #: lefts: (terms, rows, depth) scalars, any strides. rights: (terms, depth) vectors, a panel each.
 #: out: (rows,) vectors, where rows is `tileable`.
-multiply_sum = _column_of_tiles(_strided_row, _fetch_nothing)
+multiply_sum = _column_of_tiles(_strided_row, _strided_step)
 
-# `multiply_sum` of these two kinds of rows, which fetches one line for each step of each tile.
-_multiply_streamed = _column_of_tiles(_streamed_row, _fetch_upcoming)
-multiply_gathered = _column_of_tiles(_gathered_row, _fetch_upcoming)
+# These kinds of rows fetch one line for each step of each tile.
+_multiply_streamed = _column_of_tiles(_streamed_row, _streamed_step)
+
+#: `tall_gathered(lefts, top, rights, like, step)` returns the sums of one tile, a vector a row.
+tall_gathered = _tile_in_registers(TALL_TILE, _gathered_row, _gathered_step)
+#: `short_gathered(lefts, top, rights, out, accumulate, step)` stores those of a short one.
+short_gathered = _tile_product(SHORT_TILE, _gathered_row, _gathered_step)
 
 
 @subroutine
