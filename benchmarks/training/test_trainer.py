@@ -13,7 +13,7 @@ from torchvision.transforms import ToTensor
 
 from benchmarks.checks import same_progress
 from benchmarks.race import OURS, race, same_values
-from mlfast import Trainer
+from mlfast import Trainer, fuse
 from mlfast.cli import stock
 from mlfast.models import CNN, MLP, LogisticRegression
 
@@ -132,7 +132,21 @@ def test_trainer_with_convolutions(benchmark, digits):
     }
     work = "CNN 32-64-128, MNIST, 10,000 rows"
     agree = same_training(model, x, y, 0.3)
-    race(benchmark, "training", work, contenders, agree, target=2.5, rounds=3)
+    race(benchmark, "training", work, contenders, agree, target=3, rounds=3)
+
+
+def test_trainer_with_lenet(benchmark, digits):
+    x, y = digits[0][:10_000].view(-1, 1, 28, 28), digits[1][:10_000]
+    model = nn.Sequential(
+        nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2),
+        nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(),
+        nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10),
+    ).to(memory_format=torch.channels_last)  # fmt: skip
+    contenders = {OURS: lambda: with_trainer(fuse(model), (x, y), 1), **tuned_loops(model, x, y, 1)}
+    work = "LeNet-5 through fuse, MNIST, 10,000 rows"
+    race(
+        benchmark, "training", work, contenders, same_training(model, x, y, 0.3), target=2, rounds=3
+    )
 
 
 def test_trainer_without_a_kernel(benchmark, digits):

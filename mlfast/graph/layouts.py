@@ -17,7 +17,8 @@ def as_pixels(tensor: Tensor, axis: int) -> Tensor:
     order = [*(other for other in range(-tensor.ndim, 0) if other != axis), axis]
     sizes, strides = ([part[other] for other in order] for part in (tensor.shape, tensor.stride()))
     position, missing = int(tensor.ndim > 1 and axis != -tensor.ndim), _AXES - tensor.ndim
-    sizes[position:position], strides[position:position] = [1] * missing, [0] * missing
+    # With this step, rows of a matrix can be joined into one long row of pixels.
+    sizes[position:position], strides[position:position] = [1] * missing, strides[:1] * missing
     return tensor.as_strided(sizes, strides)
 
 

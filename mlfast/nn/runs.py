@@ -15,7 +15,6 @@ from mlfast.graph.patterns import BY_CALL
 from mlfast.kernels.epilogue import Curve
 from mlfast.nn.calls import calls_of, normalise_images, normalise_rows
 from mlfast.nn.layers import counts_batches
-from mlfast.ops.conv.cost import FEWEST_PRODUCTS
 from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
 from mlfast.ops.dispatch.internals import is_plain_cpu_call
 from mlfast.ops.dispatch.plans import Plans
@@ -29,6 +28,7 @@ Outline: TypeAlias = tuple[Callable[..., Tensor], int, tuple[Any, ...]]
 _CONVOLUTIONS = F.conv1d, F.conv2d, F.conv_transpose2d
 _NORMS = normalise_rows, normalise_images
 _MOST_RUNS, _MOST_PLANS = 256, 64
+_FEWEST_PRODUCTS = 1 << 13  # a smaller call is a trial, for which no kernel is worth compiling
 
 
 def _as_step(function: Any, arguments: tuple[Any, ...], input: Tensor) -> op.Operation | None:
@@ -100,7 +100,7 @@ class _Run:
         if rehearsal is None or any(tensor.dtype != tensors[0].dtype for tensor in tensors):
             return None
         layouts, products = rehearsal
-        if not choose_kernel("layers", *tensors, wins=products >= FEWEST_PRODUCTS):
+        if not choose_kernel("layers", *tensors, wins=products >= _FEWEST_PRODUCTS):
             return lambda _, values: self.in_torch(values)
         if len(self._steps(values, layouts)) == 1 and not self._statistics:
             return None  # one op, which knows whether torch is faster

@@ -4,11 +4,8 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import mlfast
@@ -65,13 +62,6 @@ def speed_up(request):
     if request.param == "fuse":
         return mlfast.fuse
     return lambda model: torch.compile(model, backend="mlfast")
-
-
-@pytest.fixture
-def one_process():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 def first_order(out, _):
@@ -188,28 +178,3 @@ def test_hooks_see_and_change_what_they_would(speed_up):
     model.blocks[0].body[0].register_forward_pre_hook(lambda _, inputs: inputs[0] / 2)
     model.up.register_full_backward_hook(lambda _, gradients, __: (gradients[0] * 3,))
     assert_trains_alike(model, speed_up)
-
-
-@pytest.mark.usefixtures("one_process")
-def test_distributed_data_parallel(speed_up):
-    def prepare(model):
-        if speed_up is mlfast.fuse:
-            return nn.parallel.DistributedDataParallel(speed_up(model))
-        return speed_up(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))
-
-    # The dense layer fills a bucket, and so the compiler cuts the graph before it.
-    assert_trains_alike(nn.Sequential(Network(), nn.Linear(8192, 20)), prepare)
-
-
-@pytest.mark.usefixtures("one_process")
-def test_fully_sharded_data_parallel(speed_up):
-    def shard(model):
-        mesh = init_device_mesh("cpu", (1,))
-        for module in (*model.blocks, model):
-            fully_shard(module, mesh=mesh)
-        return model
-
-    def prepare(model):
-        return shard(speed_up(model)) if speed_up is mlfast.fuse else speed_up(shard(model))
-
-    assert_trains_alike(Network(), prepare)

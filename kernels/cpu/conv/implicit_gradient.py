@@ -8,25 +8,25 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from mlfast.kernels.convolution import Problem
+from mlfast.kernels.convolution import Pair, Problem
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.compiler.unroll import each
 from mlfast.kernels.cpu.conv.algorithm import GradientAlgorithm, Work
-from mlfast.kernels.cpu.conv.implicit import Reach, long_rows
+from mlfast.kernels.cpu.conv.implicit import Reach, long_rows, reach_of
 from mlfast.kernels.cpu.conv.partials import add_partials, partials_for
 from mlfast.kernels.cpu.conv.strips import Source
 from mlfast.kernels.cpu.copy import clear, copy, copy_stack
 from mlfast.kernels.cpu.gemm.packing import as_one_stack
-from mlfast.kernels.cpu.gemm.tiles import multiply, tileable
+from mlfast.kernels.cpu.gemm.tiles import Foresighted, multiply_foresighted, tile_height, tileable
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.maps import with_dense_channels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.simd import lanes
 from mlfast.kernels.cpu.sums import sum_pixels
-from mlfast.kernels.cpu.target import VECTOR_REGISTERS, lane_count
+from mlfast.kernels.cpu.target import CACHE_LINE, VECTOR_REGISTERS, lane_count
 from mlfast.kernels.cpu.team import share_of
 from mlfast.kernels.cpu.threads import launch
-from mlfast.kernels.cpu.view import View, strided, vectors
+from mlfast.kernels.cpu.view import View, address, item_bytes, strided, vectors
 
 _DEPTH = 128  # pixels: a panel of the gradient this deep stays in L1
 _BLOCK_ROWS, _BLOCK_FILTERS = 288, 256  # the two slices and the sums then fit in L2
@@ -65,14 +65,47 @@ def _stage_run(image: View, reach: Reach, row: int, left: int, staged: View) -> 
 
 
 @jit
-def _multiply_slices(buffers: _Buffers, rows: int, depth: int, filters: int, adds: bool) -> None:
-    left, sums, done = buffers.inputs.T, buffers.sums[: tileable(rows)], 0
+def _to_fetch(upcoming: tuple[View, View], tile: int) -> tuple[int, int]:
+    """An address and a pace. Each tile fetches one line for each pixel of the next slices."""
+    lines = ceil_div(upcoming[0].shape[1] * item_bytes(upcoming[0]), CACHE_LINE)
+    pixels, line = (upcoming[0], tile) if tile < lines else (upcoming[1], tile - lines)
+    nbytes, pitch = pixels.shape[1] * item_bytes(pixels), pixels.strides[0] * item_bytes(pixels)
+    if line * CACHE_LINE >= nbytes:
+        return address(pixels), 0
+    if pitch == nbytes:  # memory is fastest in its own order
+        return address(pixels) + line * _DEPTH * CACHE_LINE, CACHE_LINE
+    return address(pixels) + line * CACHE_LINE, pitch
+
+
+@jit
+def _multiply_slices(
+    buffers: _Buffers, rows: int, depth: int, filters: int, adds: bool, upcoming: tuple[View, View]
+) -> None:
+    inputs, sums, done, tile = buffers.inputs, buffers.sums[: tileable(rows)], 0, 0
+    lefts = strided(inputs, (1, len(sums), depth), (0, 1, inputs.strides[0]))
     for registers in each(VECTOR_REGISTERS):
         width = lanes(sums, registers)
         while filters - done > width - lanes(sums):
-            right = vectors(buffers.gradient[:depth, done:], width)[:, 0]
-            multiply(left, right, vectors(sums[:, done:], width)[:, 0], adds)
+            right, top = vectors(buffers.gradient[:, done:], width), 0
+            rights = strided(right, (1, depth), (0, right.strides[0]))
+            while top < len(sums):
+                end, (start, pace) = top + tile_height(len(sums) - top), _to_fetch(upcoming, tile)
+                out = vectors(sums[top:end, done:], width)[:, 0]
+                multiply_foresighted(Foresighted(lefts[:, top:], start, pace), rights, out, adds)
+                top, tile = end, tile + 1
             done += width
+
+
+@jit
+def _from_pixel(inputs: View, gradient: View, stride: Pair, pixel: int) -> tuple[View, View]:
+    """The rest of an output's row, and about those inputs that it reads."""
+    _, rows, columns, _ = gradient.shape
+    line, left = pixel // columns, pixel % columns
+    row = inputs[
+        line // rows, min(line % rows * stride[0], inputs.shape[1] - 1), left * stride[1] :
+    ]
+    steps = stride[1] * row.strides[0], row.strides[1]
+    return gradient[line // rows, line % rows, left:], strided(row, row.shape, steps)
 
 
 @jit
@@ -106,7 +139,8 @@ def _implicit_share(
             _stage_run(inputs[line // rows], reach, line % rows, left, staged)
             done += len(run)
         height = stacks * count * target.shape[2]
-        _multiply_slices(buffers, height, depth, target.shape[3], first > start)
+        upcoming = _from_pixel(inputs, gradient, reach.stride, min(first + _DEPTH, end - 1))
+        _multiply_slices(buffers, height, depth, target.shape[3], first > start, upcoming)
 
     step = buffers.sums.strides[0]
     for stack in range(stacks):
@@ -135,7 +169,26 @@ def _divide(problem: Problem) -> tuple[_Block, int, int]:
     return block, blocks, 1 << (shares.bit_length() - 1)  # even for most machines
 
 
+def _is_better_swapped(problem: Problem) -> bool:
+    """With one tap, the operands may change roles. The sums then lie as torch's weight does."""
+    if reach_of(problem)[:4] != (problem.size, (1, 1), (1, 1), (0, 0)):
+        return False
+
+    def registers(rows: int, columns: int) -> float:
+        count = ceil_div(columns, lane_count(problem.dtype))
+        return tileable(rows) * (count + count % 2 / 2)  # a tile one register wide is slower
+
+    channels, filters = problem.channels, problem.filters
+    return registers(filters, channels) <= registers(channels, filters)
+
+
+def _oriented(problem: Problem) -> Problem:
+    swapped = problem._replace(channels=problem.filters, filters=problem.channels)
+    return swapped if _is_better_swapped(problem) else problem
+
+
 def _work(problem: Problem) -> Work:
+    problem = _oriented(problem)
     (block, blocks, shares), lanes = _divide(problem), lane_count(problem.dtype)
     rows, vectors = tileable(problem.taps * block.channels), ceil_div(block.filters, lanes)
     steps = blocks * problem.pixels
@@ -153,8 +206,10 @@ def _work(problem: Problem) -> Work:
 def _run(
     problem: Problem, inputs: Tensor, source: Source, _: Tensor, out: Tensor, bias: Tensor | None
 ) -> None:
-    (block, blocks, shares), dtype = _divide(problem), problem.dtype
     reach, (inputs, gradient) = long_rows(problem, inputs, source.pixels)
+    if _is_better_swapped(problem):
+        problem, inputs, gradient, out = _oriented(problem), gradient, inputs, out.mT
+    (block, blocks, shares), dtype = _divide(problem), problem.dtype
     rows, filters = (
         tileable(problem.taps * block.channels),
         round_up(block.filters, lane_count(dtype)),

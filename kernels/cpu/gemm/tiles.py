@@ -219,6 +219,28 @@ def multiply_streamed(left: Streamed, panel: View, out: View, accumulate: bool) 
     _multiply_streamed(left, rights, out, accumulate)
 
 
+class Foresighted(NamedTuple):
+    """Left-hand matrices of any strides, for a product that fetches the next one's operands."""
+
+    matrices: View
+    upcoming: int
+    pace: int  # bytes, for each step of the depth
+
+
+@jit
+def _foresighted_row(lefts: Foresighted, term: int, row: int) -> View:
+    return lefts.matrices[term, row]
+
+
+@jit
+def _fetch_at_pace(lefts: Foresighted, step: int) -> None:
+    prefetch(moved(lefts.matrices, lefts.upcoming + step * lefts.pace))
+
+
+#: `multiply_sum` of `Foresighted` matrices.
+multiply_foresighted = _column_of_tiles(_foresighted_row, _fetch_at_pace)
+
+
 def _tile_of_dots(columns: int) -> Callable[[View, View, View], None]:
     @jit
     def dots(left: View, right: View, out: View) -> None:

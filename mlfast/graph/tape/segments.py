@@ -71,12 +71,12 @@ def record_segment(
     statistics = {x for chain in chains for norm in chain.affines for x in norm[1:3]}
     updated = [at for at, node in enumerate(nodes) if node in statistics]
     try:
-        recorded, spare = Recorded(forward, tensors_in_ops, examples, updated), spare_of(owner)
+        recorded = Recorded(forward, tensors_in_ops, examples, updated)
     except UnrecordableError:
         return None
 
     def run(values: list[Any]) -> list[Any]:
-        results = list(recorded(values, spare))
+        results = list(recorded(values, spare_of(owner)))
         for index, size in sizes.items():
             results.insert(index, size)
         return results

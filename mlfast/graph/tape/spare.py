@@ -40,3 +40,8 @@ _spares = weakref.WeakKeyDictionary[Any, Spare]()
 def spare_of(owner: Any) -> Spare:
     """One for all plans of a segment or a module, which lasts as long as that does."""
     return _spares.get(owner) or _spares.setdefault(owner, Spare())
+
+
+def forget_spares() -> None:
+    """Free the blocks that wait, so that the next steps' memory can be measured."""
+    _spares.clear()

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 TORCH_FORWARD, TORCH_INPUT, TORCH_WEIGHT = "torch", "torch input gradient", "torch weight gradient"
 TORCH_POOL, TORCH_UNPOOL = "torch pooling", "torch pooling gradient"
 
-FEWEST_PRODUCTS = 1 << 19  # with fewer, no gain could repay compiling a kernel
+_FEWEST_PRODUCTS = 1 << 19  # with fewer, no gain could repay compiling a kernel
 _FLOAT64_SLOWDOWN = 3  # torch has no fast float64 convolution
 _MARGIN = 1.1  # in doubt, torch
 
@@ -61,7 +61,7 @@ def kernels_win(
     """For a `Geometry`, these shapes of four axes, and the gradients that are needed."""
     geometry = Geometry(*options)
     problem = geometry.problem(dtype, input, weight)
-    if problem.pixels * problem.weights < FEWEST_PRODUCTS:
+    if problem.pixels * problem.weights < _FEWEST_PRODUCTS:
         return False
     from mlfast.kernels.cpu.conv import choice
 

@@ -146,7 +146,8 @@ def _run(
         Scratch(dtype, (SPAN, SPAN, count, group_out), skew=1, is_zeroed=False),
         Scratch(dtype, (SPAN, SPAN, group_in, group_out), skew=1, is_zeroed=False),
     )
-    packed = pack_panels(taps, panel_width(dtype))
+    # Here the weights only tell the channels' units, and one panel of them does that.
+    packed = pack_panels(taps[..., : panel_width(dtype)], panel_width(dtype))
     importance = hazards.channel_importance(packed, round_up(problem.channels, group_in))
     tasks, cost = shares.task_count(job), shares.task_cost(job)
     launch(_winograd_share, Constant(side), job, importance, buffers, tiles, tasks=tasks, cost=cost)
