@@ -73,6 +73,12 @@ def _batch_norm(
     return op.BatchNorm(input, running_mean, running_var, weight, bias, training, momentum, eps)
 
 
+def _cumulative_norm(
+    input: Value, mean: Value, variance: Value, weight: Value, bias: Value, *rest: Value
+) -> Operation:
+    return op.BatchNorm(input, mean, variance, weight, bias, True, *rest)
+
+
 def _layer_norm(
     input: Value, normalized_shape: Any, weight: Value = None, bias: Value = None, eps: Value = 1e-5
 ) -> Operation | None:
@@ -220,6 +226,7 @@ PATTERNS = (
     Pattern(_own_product, (torch.ops.mlfast._product.default,)),
     Pattern(_batch_norm, (F.batch_norm,), nn.BatchNorm2d, _NORM),
     Pattern(_batch_norm, (), nn.BatchNorm1d, _NORM),
+    Pattern(_cumulative_norm, (torch.ops.mlfast._cumulative_norm.default,)),
     Pattern(_layer_norm, (F.layer_norm,)),
     Pattern(_activation(RELU), (F.relu, torch.relu, torch.relu_, "relu", "relu_"), nn.ReLU),
     Pattern(_activation(Activation(low=0.0, high=6.0)), (F.relu6,), nn.ReLU6),

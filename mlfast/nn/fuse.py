@@ -6,14 +6,15 @@ and `nn.Sequential`, whose data flow is known, fuses neighbours.
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from mlfast import ops
 from mlfast.nn.cloning import Mixin, Model, clone, keeps_its_class, mix_in, original_class
-from mlfast.nn.layers import conv_arguments, norm_arguments
+from mlfast.nn.layers import conv_arguments, counts_batches, norm_arguments
 from mlfast.nn.sequential import FusedSequential, is_watched, takes_our_norm
-from mlfast.ops.dispatch.internals import has_own_convolution
+from mlfast.ops.dispatch.internals import check_norm_input, has_own_convolution
 
 
 class FastConv(Mixin):
@@ -56,6 +57,12 @@ class FastNorm(Mixin):
     """Runs an `nn.BatchNorm1d` or an `nn.BatchNorm2d` through our op."""
 
     def forward(self: Any, input: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() and self.momentum is None and counts_batches(self):
+            check_norm_input(self, input)  # torch's own forward would break the graph
+            mean, variance = self.running_mean, self.running_var
+            momentum = 1 / self.num_batches_tracked.add_(1).to(mean.dtype)
+            operands = mean, variance, self.weight, self.bias, momentum, self.eps
+            return torch.ops.mlfast._cumulative_norm.default(input, *operands)
         if not (isinstance(input, Tensor) and takes_our_norm(self, input.ndim)):
             return super().forward(input)  # type: ignore[misc]
         return ops.batch_norm(input, *norm_arguments(self))

@@ -116,6 +116,8 @@ def run_layers(owner: nn.Module, layers: list[nn.Module], input: Any) -> Any:
                 continue
         rest = layers[done:]
         count, chain = fusible_run(rest, input.ndim) if isinstance(input, Tensor) else (1, None)
+        if chain is None and _may_record(input) and isinstance(step := _read(rest[0]), op.Dense):
+            chain = Chain(step)  # our product may be the faster one
         input = rest[0](input) if chain is None else _run_chain(chain, rest[:count], input)
         done += count
     return input

@@ -120,6 +120,18 @@ def test_cumulative_average(speed_up):
     assert_near(actual, step(exact, x, first_order), DEPTH_SLACK)
 
 
+def test_the_compiler_captures_a_fused_models_cumulative_average():
+    torch.compiler.reset()
+    model = signals().double()
+    model[1].momentum = None
+    fast = torch.compile(mlfast.fuse(copy.deepcopy(model)), backend="mlfast", fullgraph=True)
+    for x in torch.randn(3, 4, 3, 600, dtype=torch.float64):
+        with launches() as names:
+            actual = step(fast, x, first_order)
+        assert "_update" in names
+        assert_near(actual, step(model, x, first_order), DEPTH_SLACK)
+
+
 def test_double_backward(speed_up):
     model = nn.Sequential(unit(3, 32, 3, nn.SiLU()), Block())
     assert_trains_alike(model, speed_up, (4, 3, 16, 16), second_order)

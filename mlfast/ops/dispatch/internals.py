@@ -158,6 +158,11 @@ def has_own_convolution(kind: Any, stock: Any) -> bool:
     return kind._conv_forward is not stock._conv_forward
 
 
+def check_norm_input(norm: Any, input: Tensor) -> None:
+    """Refuse a rank that this stock BatchNorm refuses."""
+    norm._check_input_dim(input)
+
+
 def padding_widths(conv: Any) -> list[int]:
     """A convolution module's padding, as `F.pad` takes it."""
     return conv._reversed_padding_repeated_twice

@@ -169,3 +169,24 @@ def batch_norm(
         choose_kernel("batch_norm", input, obstacle="it has no GPU kernel")
     statistics = running_mean, running_var
     return normalise(input, *statistics, weight, bias, training, momentum, eps, Ending())
+
+
+@public_op(
+    "(Tensor input, Tensor running_mean, Tensor running_var, Tensor? weight, Tensor? bias, "
+    "Tensor momentum, float eps) -> Tensor"
+)
+def _cumulative_norm(
+    input: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: Tensor,
+    eps: float,
+) -> Tensor:
+    """`batch_norm` in training, for a momentum in a tensor. The compiler could not read that."""
+    mean, variance = torch.zeros_like(running_mean), torch.zeros_like(running_var)
+    out = F.batch_norm(input, mean, variance, weight, bias, True, 1.0, eps)
+    running_mean.lerp_(mean, momentum)
+    running_var.lerp_(variance, momentum)
+    return out

@@ -10,18 +10,26 @@ from mlfast.kernels.cpu.compiler.jit import Constant, jit
 from mlfast.kernels.cpu.conv import direct, shares
 from mlfast.kernels.cpu.conv.algorithm import GradientAlgorithm, Work
 from mlfast.kernels.cpu.conv.shares import Shares, StripPair
-from mlfast.kernels.cpu.conv.strips import Source, Strip, locate, used_part
+from mlfast.kernels.cpu.conv.strips import Grid, Source, Strip, locate, used_part
 from mlfast.kernels.cpu.conv.winograd import hazards, transforms
 from mlfast.kernels.cpu.conv.winograd.transforms import SPAN, supports, tile_count, tile_size
 from mlfast.kernels.cpu.gemm.packing import pack_panels
-from mlfast.kernels.cpu.gemm.tiles import multiply, panel_width, panels, tileable
+from mlfast.kernels.cpu.gemm.tiles import (
+    TALL_TILE,
+    Foresighted,
+    multiply_foresighted,
+    panel_width,
+    panels,
+    tileable,
+)
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
-from mlfast.kernels.cpu.target import lane_count
+from mlfast.kernels.cpu.target import CACHE_LINE, lane_count
 from mlfast.kernels.cpu.threads import launch
-from mlfast.kernels.cpu.view import View, local, vectors
+from mlfast.kernels.cpu.view import View, address, item_bytes, local, strided, vectors
 
-_BLOCK_TILES = 48  # the depth of one product: each loads and stores all of the sums
+_BLOCK_TILES = 24  # the depth of one product: more would push the sums out of L2
+_ROWS_AHEAD = 5  # of an image: those of a strip, and one of the next
 
 
 class _Tiles(NamedTuple):
@@ -80,6 +88,38 @@ def _add_filters(kernel: Constant, tile_sums: View, weight: View) -> None:
 
 
 @jit
+def _upcoming(images: View, grid: Grid, first: int, end: int) -> tuple[int, int]:
+    """About where these strips lie, as an address and bytes. Strips follow the order of memory."""
+    nbytes, ahead = len(images) * images.strides[0] * item_bytes(images), images[0, _ROWS_AHEAD:]
+    return address(ahead) + nbytes * first // grid.strips, nbytes * (end - first) // grid.strips
+
+
+@jit
+def _multiply_block(
+    job: Shares, tiles: _Tiles, count: int, adds: bool, first: int, end: int
+) -> None:
+    """Meanwhile, half of the points fetch these strips' inputs, and the others their gradient."""
+    gradients, totals, half = panels(tiles.gradients), panels(tiles.sums), SPAN * SPAN // 2
+    steps = max(count * ceil_div(totals.shape[2], TALL_TILE), 1)
+    for point in range(SPAN * SPAN):
+        i, j, images = (
+            point // SPAN,
+            point % SPAN,
+            job.inputs if point < half else job.gradient.pixels,
+        )
+        start, nbytes = _upcoming(images, job.grid, first, end)
+        part, inputs = nbytes // (half * totals.shape[3]), tiles.inputs[i, j]
+        lefts = strided(inputs, (1, inputs.shape[1], count), (0, 1, inputs.strides[0]))
+        pace = part // steps + 1 if part < steps * CACHE_LINE else 0
+        for panel in range(totals.shape[3]):
+            ahead = Foresighted(
+                lefts, start + (point % half * totals.shape[3] + panel) * part, pace
+            )
+            rights = strided(gradients[i, j, :, panel], (1, count), (0, gradients.strides[2]))
+            multiply_foresighted(ahead, rights, totals[i, j, :, panel], adds)
+
+
+@jit
 def _winograd_share(
     task: int,
     kernel: Constant,
@@ -98,16 +138,9 @@ def _winograd_share(
             shares.read_strip(job, strip, group, buffers, bias)
             hazards.measure_pixels(used_part(buffers.window), importance[first_in:], tiles.peaks)
             count = _transform_strip(kernel, job, strip, count, buffers, tiles, weight)
-        gradients, totals = panels(tiles.gradients)[:, :, :count], panels(tiles.sums)
-        for i in range(SPAN):
-            for j in range(SPAN):
-                for panel in range(totals.shape[3]):
-                    multiply(
-                        tiles.inputs[i, j].T,
-                        gradients[i, j, :, panel],
-                        totals[i, j, :, panel],
-                        first > start,
-                    )
+        # Where tasks split the channels, each would fetch those of the others too.
+        following = first + block_strips * (1 + (job.weight_sums.shape[1] <= 2))
+        _multiply_block(job, tiles, count, first > start, first + block_strips, following)
     _add_filters(kernel, tiles.sums, weight)
 
 
