@@ -45,7 +45,7 @@ def _with_options(function: Any, names: tuple[str, ...], layer: Any) -> list[Cal
 def _convolution(function: Any, layer: Any) -> list[Call] | None:
     if layer.padding_mode != "zeros":
         return None
-    options = layer.stride, layer.padding, layer.dilation, layer.groups
+    options: tuple[Any, ...] = layer.stride, layer.padding, layer.dilation, layer.groups
     if layer.transposed:
         options = *options[:2], layer.output_padding, layer.groups, layer.dilation
     return [(function, (layer.weight, layer.bias), options)]

@@ -6,6 +6,7 @@ pass reads them in the order of memory, as the processor's prefetcher follows no
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -92,7 +93,7 @@ def piece(rows: View, row: int, first: int, count: int) -> View:
     return strided(strided(rows[row], (rows.shape[1],), (1,))[first:], (count,), (1,))
 
 
-def _with_curve(curve: int) -> Callable[[Activation], Activation]:
+def _with_curve(curve: Any) -> Callable[[Activation], Activation]:
     @jit
     def with_curve(activation: Activation) -> Activation:
         return Activation(curve, activation.low, activation.high, activation.slope)

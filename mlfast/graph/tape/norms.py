@@ -66,7 +66,7 @@ def _arithmetic(pixels: Tensor, step: op.PerChannel) -> tuple[Norm, Any, Any]:
     elif operator in (Operator.SUBTRACT, Operator.DIVIDE):
         raise UnrecordableError
     if step.is_per_image:
-        lines = other[(..., *[0] * (other.ndim - 2))].expand(len(pixels), pixels.shape[3])
+        lines = other.view(other.shape[:2]).expand(len(pixels), pixels.shape[3])
     else:
         lines = other.squeeze().expand(pixels.shape[3])
     if operator in (Operator.ADD, Operator.SUBTRACT):
@@ -116,13 +116,13 @@ def normalise(
             pixels(backward.recall(before)),
             activation,
             getattr(affine, "is_training", False),
-            norm_backward.Gradients(pixels(d_input), *lines, pixels(d_before)),
+            norm_backward.Gradients(pixels(d_input), lines[0], lines[1], pixels(d_before)),
             pixels(backward.take(input)),
         )
         for value, found in zip(
             (input, before, weight, bias), (d_input, d_before, *lines), strict=True
         ):
-            if found is not None:
+            if value is not None and found is not None:
                 backward.add_new(value, found.view(value.shape))
 
     out = launch(destination(input.shape, axis), input, before, after)

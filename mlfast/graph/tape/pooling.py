@@ -20,7 +20,7 @@ def mean(tape: Tape, step: Any, destination: lowering.Destination) -> Tensor:
     input = step.input
 
     def pull(backward: Backward, gradient: Tensor) -> None:
-        rows = gradient[(..., *[0] * (gradient.ndim - 2))]
+        rows = gradient.view(gradient.shape[:2])
         share = op.PerChannel(None, rows.numel() / input.numel(), op.Operator.MULTIPLY, None)
         rows = lowering.lower(op.Chain(op.View(rows), -1, (share,)), fresh(rows))
         backward.add(input, rows[(..., *[None] * (input.ndim - 2))].expand(input.shape))

@@ -72,8 +72,9 @@ def _pooled(
     chain: op.Chain, product: _Product, destination: lowering.Destination
 ) -> tuple[Tensor, Tensor]:
     """The result, and the mask that stands for the sums, which are never stored."""
-    (input, weight, bias, *_), (*batch, rows, columns) = chain.start, product.shape
+    assert isinstance(chain.start, op.Convolve)
     assert chain.pooling is not None
+    (input, weight, bias, *_), (*batch, rows, columns) = chain.start, product.shape
     out = destination((*batch, rows // 2, columns // 2), product.axis)
     pixels = as_pixels(out, product.axis)
     mask = temporary(out, *pixels.shape, dtype=torch.uint8)
@@ -92,6 +93,7 @@ def _pooled(
 def multiply(tape: Tape, chain: op.Chain, destination: lowering.Destination) -> Tensor:
     """Launch a chain that `is_one_product`."""
     start, residual, pooling = chain.start, chain.residual, chain.pooling
+    assert not isinstance(start, op.View)
     input, weight, bias = start[:3]
     product = _convolution(start) if isinstance(start, op.Convolve) else _dense(start)
     axis, read = product.axis, input

@@ -67,7 +67,7 @@ def record_segment(
     def tensors_in_ops(values: list[Any]) -> list[Tensor]:
         return [x for x in in_ops(values) if isinstance(x, Tensor)]
 
-    chains = filter(takes_batch_moments, steps.operations.values())
+    chains: Any = filter(takes_batch_moments, steps.operations.values())
     statistics = {x for chain in chains for norm in chain.affines for x in norm[1:3]}
     updated = [at for at, node in enumerate(nodes) if node in statistics]
     try:

@@ -20,7 +20,7 @@ def reshaped(tape: Tape, source: Tensor, result: Tensor, order: Sequence[int] = 
     """Note that `result`, with its axes in this order, has the values of `source` in theirs."""
 
     def pull(backward: Backward, gradient: Tensor) -> None:
-        gradient = gradient.permute(order) if order else gradient
+        gradient = gradient.permute(*order) if order else gradient
         backward.add(source, layouts.reshape(gradient, source.shape))
 
     return tape.record(_alias(result), [source], pull)

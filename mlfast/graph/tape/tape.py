@@ -92,7 +92,9 @@ class Backward:
 
     def take(self, value: Tensor) -> Tensor | None:
         """Remove and return the gradient so far, to which a kernel can add on its way."""
-        total, *others = self._terms.pop(value, [None])
+        if value not in self._terms:
+            return None
+        total, *others = self._terms.pop(value)
         for term in others:
             chain = op.Chain(op.View(term), residual=total)
             total = lowering.lower(chain, fresh(term))
