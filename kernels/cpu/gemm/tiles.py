@@ -233,12 +233,13 @@ def _foresighted_row(lefts: Foresighted, term: int, row: int) -> View:
 
 
 @jit
-def _fetch_at_pace(lefts: Foresighted, step: int) -> None:
-    prefetch(moved(lefts.matrices, lefts.upcoming + step * lefts.pace))
+def _foresighted_step(lefts: Foresighted, step: int, k: int) -> int:
+    prefetch(moved(lefts.matrices, lefts.upcoming + (step + k) * lefts.pace))
+    return k
 
 
 #: `multiply_sum` of `Foresighted` matrices.
-multiply_foresighted = _column_of_tiles(_foresighted_row, _fetch_at_pace)
+multiply_foresighted = _column_of_tiles(_foresighted_row, _foresighted_step)
 
 
 def _tile_of_dots(columns: int) -> Callable[[View, View, View], None]:
