@@ -35,6 +35,12 @@ def with_huge_pages(fresh: Tensor) -> Tensor:
     return fresh
 
 
+def release_freed_memory() -> None:
+    """Hand glibc's holes back to the system, after one-off work whose results lie between them."""
+    if hasattr(ctypes.pythonapi, "malloc_trim"):
+        ctypes.pythonapi.malloc_trim(0)
+
+
 def new_result(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """`torch.empty_strided` of a dense layout, which fits where an earlier one like it was freed.
 

@@ -85,6 +85,7 @@ class Segment:
         if needs_gradient(*tensors) or any(map(takes_batch_moments, self._chains())):
             return self._plan_training(varying, fixed)
         from mlfast.graph.replay import Replay
+        from mlfast.kernels.cpu.memory import release_freed_memory
 
         pins = [self._weights.pin(weight) if self._weights else None for weight in fixed]
         loose = [at for at, pin in enumerate(pins) if pin is None]
@@ -93,6 +94,8 @@ class Segment:
         replay = Replay(
             self.steps, nodes, [*varying, *(fixed[at] for at in loose)], pinned, tensors[0].dtype
         )
+        if pinned:  # packing them leaves holes of about their own size
+            release_freed_memory()
         return lambda varying, fixed: replay(*varying, *[fixed[at] for at in loose])
 
     def _plan_training(self, varying: Sequence[Any], fixed: Sequence[Tensor]) -> Plan:
