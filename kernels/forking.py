@@ -4,13 +4,17 @@ import ctypes
 import os
 import threading
 from pathlib import Path
+from typing import Any
 
 import torch
 
 _RELEASE_THREADS = 1  # omp_pause_soft, which keeps the thread count
 
-#: torch's own library, through which its OpenMP runtime is found too.
-torch_cpu = ctypes.CDLL(str(next(Path(torch.__file__).with_name("lib").glob("*torch_cpu.*"))))
+_FOLDER = Path(torch.__file__).with_name("lib")
+_PATHS = [*_FOLDER.glob("libtorch_cpu.so"), *_FOLDER.glob("libtorch_cpu.dylib")]
+
+#: torch's own library on Linux or macOS, through which its OpenMP runtime is found too.
+torch_cpu: Any = ctypes.CDLL(str(_PATHS[0])) if _PATHS else None
 
 #: Held while planning or compiling, which takes Python's, Numba's and LLVM's locks.
 preparing = threading.RLock()

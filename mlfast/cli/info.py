@@ -36,19 +36,27 @@ def _usability(backend: str) -> str:
     return "usable"
 
 
-def info() -> None:
-    """Print versions, the hardware, and which back ends are usable."""
+def _processor() -> dict[str, object]:
+    if why_unusable("numba"):
+        return {"CPU": platform.machine()}
     from mlfast.kernels.cpu import target
     from mlfast.kernels.cpu.compiler.cache import cache_folder
 
+    return {
+        "CPU": f"{platform.machine()} {target.CPU_NAME}",
+        "vector width": f"{target.VECTOR_BITS} bits, {target.VECTOR_BITS // 32} float32 lanes",
+        "kernel cache": cache_folder(),
+    }
+
+
+def info() -> None:
+    """Print versions, the hardware, and which back ends are usable."""
     facts = {
         "mlfast": mlfast.__version__,
         "Python": platform.python_version(),
         **{package: _version(package) for package in _PACKAGES},
-        "CPU": f"{platform.machine()} {target.CPU_NAME}",
-        "vector width": f"{target.VECTOR_BITS} bits, {target.VECTOR_BITS // 32} float32 lanes",
+        **_processor(),
         "threads": torch.get_num_threads(),
-        "kernel cache": cache_folder(),
         "GPU": torch.cuda.get_device_name() if torch.cuda.is_available() else "none",
         "CUDA extension": _cuda_extension(),
         **{f"{name} back end": _usability(name) for name in BACKENDS},

@@ -1,5 +1,6 @@
 """Argument checks that several ops share. An error names the argument, what came and what fits."""
 
+import math
 import numbers
 import os
 from collections.abc import Sequence
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from mlfast.ops.dispatch.internals import assert_when_run, has_function_transforms
 
-_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+_MEMORY = math.inf  # Windows promises no memory that it lacks, so there an allocation just fails
+if hasattr(os, "sysconf"):
+    _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -12,6 +12,7 @@ from mlfast.ops.dispatch.registry import KernelOp
 from mlfast.ops.precision import autocast_obstacle, full_precision
 
 _FEWEST_PRODUCTS = 1 << 22  # below, torch is done before the kernel has started
+_FEWEST_SHIFTED = 1 << 14  # torch needs a step and a copy for the shift
 _THINNEST = 6  # a side of a product that can fill a tile
 _SHORT_ROW = 16
 _NARROW = 64  # columns, with which a pass to shift the rows costs as much as the product
@@ -54,10 +55,13 @@ _product = KernelOp(
 )
 
 
-def _kernel_wins(rows: int, depth: int, columns: int, is_shifted: bool) -> bool:
+def _is_worth_a_launch(rows: int, depth: int, columns: int, is_shifted: bool) -> bool:
+    fewest = _FEWEST_SHIFTED if is_shifted and columns <= _NARROW else _FEWEST_PRODUCTS
+    return rows * depth * (columns + _THINNEST) >= fewest and min(rows, depth) >= _THINNEST
+
+
+def _outruns_torch(columns: int, is_shifted: bool) -> bool:
     """Elsewhere torch's product is already near the processor's peak."""
-    if rows * depth * (columns + _THINNEST) < _FEWEST_PRODUCTS or min(rows, depth) < _THINNEST:
-        return False
     from mlfast.kernels.cpu.target import OUTRUNS_BLAS
 
     return (is_shifted and columns <= _NARROW) or (OUTRUNS_BLAS and columns >= _THINNEST)
@@ -70,7 +74,8 @@ def _runs_kernel(
     if on_gpu(left) or has_open_sizes(left) or left.numel() == 0:
         return None
     depth = left.shape[-1]
-    wins = _kernel_wins(left.numel() // depth, depth, right.numel() // depth, origin is not None)
+    sizes = left.numel() // depth, depth, right.numel() // depth, origin is not None
+    wins = _is_worth_a_launch(*sizes) and (lambda: _outruns_torch(*sizes[2:]))
     obstacle = autocast_obstacle(left) if right.ndim == 2 else "the weight is a vector"
     dtypes = (torch.float64 if left.dtype == torch.float64 else torch.float32,)  # all the same
     return choose_kernel(op, left, right, origin, bias, wins=wins, obstacle=obstacle, dtypes=dtypes)

@@ -5,19 +5,38 @@ import importlib.util
 import os
 import shutil
 import sysconfig
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
+from mlfast.kernels.forking import torch_cpu
 from mlfast.kernels.gpu import extension
 from mlfast.ops.dispatch.internals import constant_when_compiled
 
 _OLDEST_FOR_TRITON = (8, 0)  # the first with bfloat16 and TF32 products
 
 
+def _why_kernels_do_not_load() -> str | None:
+    if torch_cpu is None:
+        return "its kernels need torch's libtorch_cpu, as on Linux and macOS"
+    try:
+        importlib.import_module("llvmlite.binding").check_jit_execution()
+        importlib.import_module("mlfast.kernels.cpu.program")
+    except (ImportError, OSError, AttributeError) as error:  # the last, for a missing symbol
+        return f"its kernels do not load: {error}"
+    return None
+
+
+@functools.cache
 def _missing_for_numba(device: torch.device) -> str | None:
-    return None if device.type == "cpu" else f"a tensor is on {device}"
+    if device.type != "cpu":
+        return f"a tensor is on {device}"
+    if missing := _why_kernels_do_not_load():
+        message = f"mlfast runs at torch's speed, without CPU kernels: {missing}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return missing
 
 
 def _missing_gpu(device: torch.device) -> str | None:
