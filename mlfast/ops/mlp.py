@@ -15,6 +15,7 @@ from mlfast.kernels.cpu.mlp import recipe as terms
 from mlfast.kernels.cpu.mlp.recipe import Batches, Outcome, Recipe, Rule, table_of
 from mlfast.ops import optimizers
 from mlfast.ops.dispatch.backends import choose_kernel
+from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.product import linear
 from mlfast.ops.rbm.gibbs import draw_seed
 
@@ -94,7 +95,10 @@ class PlainStepper:
         weight.sub_(slope + rule.momentum * velocity if looks_ahead else velocity, alpha=rule.rate)
 
 
-def _runs_kernel(parameters: Sequence[Tensor], rows: int, obstacle: str | None) -> bool:
+@planned
+def _kernel_for(parameters: Sequence[Tensor], rows: int, obstacle: str | None) -> Plan:
+    """The plan gives the kernel's `Stepper` class, or None where torch serves."""
+
     def wins() -> bool:
         from mlfast.kernels.cpu.target import OUTRUNS_BLAS
 
@@ -102,22 +106,19 @@ def _runs_kernel(parameters: Sequence[Tensor], rows: int, obstacle: str | None) 
         fits = rows <= _MOST_ROWS and weights <= _MOST_WEIGHTS
         return fits and (OUTRUNS_BLAS or rows * weights <= _MOST_PRODUCTS)
 
-    return choose_kernel("MLP step", *parameters, wins=wins, obstacle=obstacle) is not None
-
-
-def _kernel(state: Sequence[Sequence[Tensor]], recipe: Recipe, most_rows: int) -> Any:
+    if not choose_kernel("MLP step", *parameters, wins=wins, obstacle=obstacle):
+        return lambda *_: None
     from mlfast.kernels.cpu.mlp.stepper import Stepper
 
-    return Stepper(state, recipe, most_rows)
+    return lambda *_: Stepper
 
 
 def stepper(
     state: Sequence[Sequence[Tensor]], recipe: Recipe, most_rows: int, obstacle: str | None
 ) -> Any:
     """The kernel's `Stepper`, or a `PlainStepper` if that is faster or there is an obstacle."""
-    if _runs_kernel(state[0], most_rows, obstacle):
-        return _kernel(state, recipe, most_rows)
-    return PlainStepper(state, recipe)
+    kernel = _kernel_for(state[0], most_rows, obstacle)
+    return PlainStepper(state, recipe) if kernel is None else kernel(state, recipe, most_rows)
 
 
 class Job(NamedTuple):
@@ -166,7 +167,8 @@ def fused_steps(stack: Stack, job: Job) -> Steps | None:
     """Return a function that does what autograd and the optimiser would, or None if they must."""
     parameters, optimizer = stack.parameters, job.optimizer
     obstacle = stack.obstacle or optimizers.obstacle(optimizer, parameters)
-    if not _runs_kernel(parameters, job.most_rows, obstacle or _misfit(parameters, job)):
+    new_stepper = _kernel_for(parameters, job.most_rows, obstacle or _misfit(parameters, job))
+    if new_stepper is None:
         return None
     x, outputs = job.x.reshape(len(job.x), -1), len(parameters[-1])
     weights = x.new_ones(1).expand(len(x)) if job.weights is None else job.weights
@@ -181,7 +183,7 @@ def fused_steps(stack: Stack, job: Job) -> Steps | None:
         y = job.y.reshape(len(x), -1).to(x.dtype)
         seed = tuple(draw_seed(x, None).tolist()) if stack.dropout else (0, 0)
         moments, rule = optimizers.advance(optimizer, parameters, len(sizes))
-        kernel = _kernel([parameters, *moments], recipe, max(sizes))
+        kernel = new_stepper([parameters, *moments], recipe, max(sizes))
         batches = Batches(x, y, weights, rows, torch.from_numpy(counts))
         outcome = kernel.run(
             batches, table_of(rule._replace(scale=factor / counts), len(sizes)), seed
