@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mlfast.ops.columns import order
 from mlfast.ops.columns.mapping import InfiniteValueError, affine, repair
 from mlfast.ops.columns.order import modes, quantiles
-from mlfast.ops.columns.summary import extremes, summarise
+from mlfast.ops.columns.summary import extremes, summarise, summarise_pixels
 from tests.accuracy import assert_identical, assert_near
 from tests.backends import launches, on_backend, thread_count
 
@@ -64,7 +64,34 @@ def test_extremes(dtype, shape):
     with on_backend("numba") as names:
         for same in layouts(x):
             assert_identical(extremes(same), summarise(x)[-2:])
-    assert names[:4] == ["_extremes_of_segment", "_summarise_segment"] * 2
+    assert names[:6] == ["_extremes_of_segment", "_summarise_segment", "_pool_segments"] * 2
+
+
+@pytest.mark.parametrize("shape", [(3, 2), (1100, 67)], ids=str)
+def test_wide_integers_are_read_as_float64(shape, backend):
+    x = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
+    for same in layouts(x):
+        assert_identical(summarise(same), summarise(same.double()))
+        assert_identical(extremes(same), summarise(x.double())[-2:])
+        assert_identical(affine(same, 7, 0.5), (x.double() - 7) / 2)
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 1, 1), (700, 3, 17, 19), (2, 1, 600, 601)], ids=str)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_pixels(shape, layout, backend):
+    images = torch.randint(3, 250, shape, dtype=torch.uint8).clone(memory_format=layout)
+    images[0, -1] = 255
+    table = images.movedim(1, 3).flatten(0, 2).double()
+    expected = table.mean(0), table.var(0, correction=0), *table.aminmax(dim=0)
+    torch.testing.assert_close(summarise_pixels(images)[1:], expected)
+
+
+@pytest.mark.kernel
+def test_a_result_too_large_for_the_cache():
+    x = torch.rand(3, 3_000_001)
+    for table in (x.T, x.view(-1, 3)):
+        with on_backend("numba"):
+            assert torch.equal(affine(table, 0, [1, 2, 4]), table * torch.tensor([1, 2, 4]))
 
 
 def test_summary_keeps_its_digits(backend):
@@ -82,7 +109,7 @@ def test_summary_does_not_depend_on_threads_or_layout():
     x = torch.randn(40_000, 70)
     with launches() as names, thread_count(1):
         expected = summarise(x)
-    assert names == ["_summarise_segment"]
+    assert names == ["_summarise_segment", "_pool_segments"]
     with thread_count(3):
         for same in layouts(x):
             assert_identical(summarise(same), expected)

@@ -7,7 +7,7 @@ from PIL import Image
 
 from mlfast.ops.resize import resize
 from tests.accuracy import assert_identical
-from tests.backends import on_backend
+from tests.backends import on_backend, thread_count
 
 
 def by_pillow(images, size):
@@ -34,6 +34,14 @@ def test_equals_pillow_in_any_layout(backend, shape, size):
     interleaved = planar.contiguous(memory_format=torch.channels_last)
     for images in (planar, interleaved, planar.mT.contiguous().mT, interleaved[..., ::2]):
         assert_identical(resize(images, size), by_pillow(images.contiguous(), size))
+
+
+@pytest.mark.parametrize("size", [(3, 50), (100, 50), (1500, 50)])
+def test_threads_share_one_large_image(size):
+    image = torch.randint(256, (1, 3, 1031, 700), dtype=torch.uint8)
+    with on_backend("numba"), thread_count(4):
+        found = resize(image.contiguous(memory_format=torch.channels_last), size)
+    assert_identical(found, by_pillow(image, size))
 
 
 @given(st.lists(st.integers(1, 90), min_size=4, max_size=4, unique=True))

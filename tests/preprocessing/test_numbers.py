@@ -63,7 +63,7 @@ def test_equals_scikit_learn(backend, ours, theirs):
 def test_large_tables_run_the_kernels():
     with launches() as names:
         IQRFilter().fit_transform(table(20_000))
-    assert names == ["_summarise_segment", "_sift_stream", "_map_piece"]
+    assert names == ["_summarise_segment", "_pool_segments", "_sift_stream", "_map_piece"]
 
 
 @SCALERS

@@ -5,7 +5,8 @@ large is subtracted from a sum of squares, and a constant column sums to exactly
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,8 +20,11 @@ from mlfast.kernels.cpu.columns.tiles import (
     share_of_tile,
     tile_scratch,
 )
-from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.compiler.jit import Constant, jit, specialized
+from mlfast.kernels.cpu.compiler.unroll import unrolled
+from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import broadcast, convert, max_lane, maximum, minimum, sum_lanes, where
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, prefetch, vectors
@@ -86,8 +90,31 @@ def _add_run(run: View, ahead: View, sums: _Sums, at: tuple[int, int]) -> None:
     sums.high[at] = max_lane(maximum(high, sums.high[at]))
 
 
+@specialized
+def _read_floats(is_floating: bool) -> Callable[..., View]:
+    @jit
+    def as_they_are(x: View, row: int, column: int, staging: tuple[View, View]) -> View:
+        return read_tile(x, row, column, LANES, staging[0])
+
+    @jit
+    def converted(x: View, row: int, column: int, staging: tuple[View, View]) -> View:
+        tile, floats = x[row : row + TILE_ROWS, column : column + TILE_COLUMNS].T, staging[1]
+        copy(tile, staging[0])
+        columns, rows = tile.shape
+        for run in range(columns):
+            source, target = vectors(staging[0][run], LANES), vectors(floats[run], LANES)
+            for index in range(ceil_div(rows, LANES)):
+                target[index] = convert(source[index], floats)
+            vectors(floats[run, rows:], LANES)[0] = math.nan
+        return floats[:columns, : round_up(rows, LANES)]
+
+    return as_they_are if is_floating else converted
+
+
 @jit
-def _summarise_segment(task: int, x: View, segment_rows: int, sums: _Sums, staging: View) -> None:
+def _summarise_segment(
+    task: int, x: View, is_floating: Constant, segment_rows: int, sums: _Sums, staging: Any
+) -> None:
     (n, d), segments = x.shape, len(sums.count)
     segment, first_column = task % segments, task // segments * TILE_COLUMNS
     columns = range(first_column, min(first_column + TILE_COLUMNS, d))
@@ -97,7 +124,7 @@ def _summarise_segment(task: int, x: View, segment_rows: int, sums: _Sums, stagi
         sums.low[at], sums.high[at] = math.inf, -math.inf
 
     for first_row in range(segment * segment_rows, min((segment + 1) * segment_rows, n), TILE_ROWS):
-        tile = read_tile(x, first_row, first_column, LANES, staging)
+        tile = _read_floats(is_floating, x, first_row, first_column, staging)
         for column in columns:
             ahead = share_of_tile(x, first_row + TILE_ROWS, first_column, column)
             _add_run(tile[column - first_column], ahead, sums, (segment, column))
@@ -109,21 +136,46 @@ def _summarise_segment(task: int, x: View, segment_rows: int, sums: _Sums, stagi
         sums.squares[at] = sums.squares[at] / sums.count[at] - offset * offset
 
 
-def summarise_segments(x: Tensor) -> Tensor:
-    """Return (5, segments, d): the count, mean, variance, minimum and maximum of runs of rows."""
+@jit
+def _pool_segments(column: int, sums: _Sums, out: View) -> None:
+    """As `Summary.pooled`."""
+    count, mean, variance, low, high = 0.0, 0.0, 0.0, math.inf, -math.inf
+    counts, means = sums.count[:, column], sums.centre[:, column]
+    lows, highs = sums.low[:, column], sums.high[:, column]
+    for segment in range(len(counts)):
+        count += counts[segment]
+        low = lows[segment] if lows[segment] < low else low
+        high = highs[segment] if highs[segment] > high else high
+    for segment in range(len(counts)):
+        mean += counts[segment] / count * (means[segment] if counts[segment] > 0 else 0)
+    mean = low if mean < low < math.inf else high if mean > high > -math.inf else mean
+    for segment in range(len(counts)):
+        spread = sums.squares[segment, column] + (means[segment] - mean) * (means[segment] - mean)
+        variance += counts[segment] / count * (spread if counts[segment] > 0 else 0)
+    fields = count, mean, variance, low, high
+    for field in unrolled(5):
+        out[field, column] = fields[field]
+
+
+def summarise_columns(x: Tensor) -> Tensor:
+    """Return float64 (5, d): the counts, means, variances, minima and maxima."""
     n, d = x.shape
     bands, band = ceil_div(d, TILE_COLUMNS), min(d, TILE_COLUMNS)
     rows = max(ceil_div(n, ceil_div(_MOST_TASKS, bands)), _SMALLEST_TASK // band)
     rows = round_up(min(rows, n), TILE_ROWS)
     segments = ceil_div(n, rows)
-    sums = x.new_empty(len(_Sums._fields), segments, d, dtype=torch.float64)
+    sums = _Sums(*temporary(x, len(_Sums._fields), segments, d, dtype=torch.float64).unbind())
+    out, is_floating = temporary(x, 5, d, dtype=torch.float64), x.is_floating_point()
+    staging = tile_scratch(x), tile_scratch(x[:, : 0 if is_floating else d], torch.float64)
     launch(
         _summarise_segment,
         x,
+        Constant(is_floating),
         rows,
-        _Sums(*sums.unbind()),
-        tile_scratch(x),
+        sums,
+        staging,
         tasks=segments * bands,
         cost=4 * min(rows, n) * band,
     )
-    return sums[:-1]
+    launch(_pool_segments, sums, out, tasks=d, cost=20 * segments)
+    return out

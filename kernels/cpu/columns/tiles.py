@@ -16,9 +16,9 @@ TILE_ROWS = 512  # enough to outweigh the sums across lanes that end a run
 TILE_COLUMNS = 64  # the tile and its source then fit in L2
 
 
-def tile_scratch(x: torch.Tensor) -> Scratch:
+def tile_scratch(x: torch.Tensor, dtype: torch.dtype | None = None) -> Scratch:
     """The `staging` of `read_tile`."""
-    return Scratch(x.dtype, (min(x.shape[1], TILE_COLUMNS), TILE_ROWS + LANES), skew=0)
+    return Scratch(dtype or x.dtype, (min(x.shape[1], TILE_COLUMNS), TILE_ROWS + LANES), skew=0)
 
 
 @jit

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from mlfast.ops.columns.summary import COLUMN_DTYPES, WIDE_INTEGERS
 from mlfast.ops.dispatch.backends import choose_kernel
 from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.dispatch.registry import needs_gradient
@@ -42,7 +43,7 @@ def _in_blocks(
 @planned
 def _map_columns(x: Tensor, *_: object) -> Plan:
     obstacle = "the data needs a gradient" if needs_gradient(x) else None
-    wins, dtypes = x.numel() >= _KERNEL_WINS_FROM, (torch.float32, torch.float64, torch.uint8)
+    wins, dtypes = x.numel() >= _KERNEL_WINS_FROM, (*COLUMN_DTYPES, torch.uint8)
     if not choose_kernel("map_columns", x, wins=wins, obstacle=obstacle, dtypes=dtypes):
         return _in_blocks
     from mlfast.kernels.cpu.columns.mapping import map_columns
@@ -53,7 +54,8 @@ def _map_columns(x: Tensor, *_: object) -> Plan:
 def _map(x: Tensor, numbers: tuple[ArrayLike, ...], is_affine: bool) -> Tensor:
     rows = np.empty((3, x.shape[1]))
     rows[0], rows[1], rows[2] = numbers
-    out, has_inf = _map_columns(x, torch.from_numpy(rows).to(x.device), is_affine, working_dtype(x))
+    dtype = torch.float64 if x.dtype in WIDE_INTEGERS else working_dtype(x)
+    out, has_inf = _map_columns(x, torch.from_numpy(rows).to(x.device), is_affine, dtype)
     if has_inf:
         raise InfiniteValueError("x must not hold Inf")
     return out

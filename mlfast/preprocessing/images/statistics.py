@@ -6,11 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from mlfast.ops.columns.summary import Summary, summarise
-from mlfast.ops.precision import working_dtype
+from mlfast.ops.columns.summary import Summary, summarise_pixels
 from mlfast.preprocessing.images.batches import batches, refuse_three_planes
-
-_BLOCK_VALUES = 1 << 22  # held as floats at a time
 
 
 class ChannelStats(NamedTuple):
@@ -20,14 +17,8 @@ class ChannelStats(NamedTuple):
     std: Tensor
 
 
-def _of_block(images: Tensor) -> Summary:
-    """Summarise memory as the table that it is, and then pool the columns of each channel."""
-    channels, floats = images.shape[1], images.to(working_dtype(images))
-    if floats.stride(1) == 1 and channels > 1:
-        table = floats.movedim(1, 3).flatten(2).flatten(0, 1)
-    else:
-        table = floats.flatten(2).flatten(0, 1).T
-    total = Summary(*(field.view(-1, channels) for field in summarise(table))).pooled()
+def _of_batch(images: Tensor) -> Summary:
+    total = summarise_pixels(images.detach())
     if total.count.sum() < images.numel() or not total.variance.isfinite().all():
         raise ValueError("images must be finite, got NaN or inf")
     unit = 1 if images.is_floating_point() else 255
@@ -38,12 +29,7 @@ def _of_block(images: Tensor) -> Summary:
 
 def summarise_channels(pieces: Iterable[Tensor]) -> Summary:
     """Pool over all pixels of all batches, with uint8 scaled to [0, 1]."""
-    summaries = (
-        _of_block(block)
-        for piece in pieces
-        if len(piece) > 0
-        for block in piece.split(1 + _BLOCK_VALUES // piece[0].numel())
-    )
+    summaries = (_of_batch(piece) for piece in pieces if len(piece) > 0)
     first = next(summaries, None)
     if first is None:
         raise ValueError("images must have at least one image, got none")

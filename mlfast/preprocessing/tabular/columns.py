@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mlfast.arrays import as_tensor
 from mlfast.ops.columns.mapping import InfiniteValueError
-from mlfast.ops.columns.summary import Summary, extremes, summarise
+from mlfast.ops.columns.summary import WIDE_INTEGERS, Summary, extremes, summarise
 from mlfast.preprocessing.folding import fold
 from mlfast.preprocessing.tabular import values
 from mlfast.preprocessing.tabular.dates import Order
@@ -151,9 +151,15 @@ class Columns:
         return self._converted[0]
 
     @property
+    def operand(self) -> Tensor:
+        """`numbers`, or integers that the column ops read as those without a copy."""
+        is_read_as_it_is = isinstance(self.data, Tensor) and self.data.dtype in WIDE_INTEGERS
+        return self.data if is_read_as_it_is else self.numbers
+
+    @property
     def time_columns(self) -> dict[int, str]:
         """The positions of the "dates" and "durations", which `numbers` gives in seconds."""
-        return self._converted[1]
+        return {} if isinstance(self.data, Tensor) else self._converted[1]
 
     @property
     def date_orders(self) -> dict[int, Order]:
@@ -182,13 +188,13 @@ class Columns:
 
     def summary(self) -> Summary:
         """Summarise `numbers`. Raises if one is infinite."""
-        summary = summarise(self.numbers)
+        summary = summarise(self.operand)
         self._check_extremes(summary.minimum, summary.maximum)
         return summary
 
     def extremes(self) -> tuple[Tensor, Tensor]:
         """The minimum and the maximum of `summary`."""
-        low, high = extremes(self.numbers)
+        low, high = extremes(self.operand)
         self._check_extremes(low, high)
         return low, high
 

@@ -57,7 +57,8 @@ class _Scaler(NumberTransformer):
         return spreads
 
     def _apply(self, columns: Columns) -> Tensor:
-        return affine(self._numbers(columns), *self._map())
+        self._check_kinds(columns)
+        return affine(columns.operand, *self._map())
 
 
 class StandardScaler(_Scaler):
