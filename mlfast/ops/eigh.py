@@ -1,6 +1,5 @@
 """`eigh`: the batched symmetric eigensolver."""
 
-import cmath
 import math
 from collections.abc import Callable
 from types import ModuleType
@@ -9,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlfast.kernels.eigh_sign import TIE_IN_EPS
 from mlfast.kernels.gpu import eigh as gpu_kernels
 from mlfast.ops import cusolver, eigh_derivatives
 from mlfast.ops.checks import check_fits, check_floating, check_tensors
@@ -18,26 +16,15 @@ from mlfast.ops.dispatch.internals import is_exporting, is_transformed
 from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.dispatch.registry import KernelOp, needs_gradient, public_op, unplanned
 from mlfast.ops.eigh_derivatives import (
-    are_close,
-    is_cheap_to_read,
     is_last_derivative,
+    is_readily_finite,
     roughened,
     with_derivatives,
 )
 from mlfast.ops.precision import as_dtype, is_autocast, stand_in, working_dtype
+from mlfast.ops.signs import leading_signs, review
 
 LARGEST_FUSED = 64  # beyond, products across lanes fall out of cache, and torch's are faster
-
-
-def leading_signs(rows: Tensor) -> Tensor:
-    """The sign, shaped (..., 1), that makes the largest entry of each row positive."""
-    rows = rows.detach()
-    highest, lowest = rows.amax(-1, keepdim=True), rows.amin(-1, keepdim=True)
-    tied = highest.maximum(-lowest) * (1 - TIE_IN_EPS * torch.finfo(rows.dtype).eps)
-    leader = highest + lowest
-    if not is_cheap_to_read(rows) or (highest.minimum(-lowest) >= tied).any():  # the search is slow
-        leader = rows.gather(-1, (rows.abs() >= tied).max(-1, keepdim=True).indices)
-    return torch.ones_like(leader).copysign(leader)
 
 
 def _finite_triangles(a: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -46,7 +33,7 @@ def _finite_triangles(a: Tensor) -> tuple[Tensor, Tensor | None]:
     Also returns a factor for the results, shaped like the eigenvalues: NaN for those, else 1. It is
     None if all are known to be finite.
     """
-    if is_cheap_to_read(a) and cmath.isfinite(a.sum().item()):
+    if is_readily_finite(a):
         return a, None
     lower = a.tril()
     factor = 1 + 0 * lower.abs().amax((-2, -1))[..., None]
@@ -80,13 +67,14 @@ def _solve_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _differentiable_with_torch(a: Tensor, uses_vectors: bool) -> tuple[Tensor, Tensor]:
-    if is_transformed() or not (is_cheap_to_read(a) and math.isfinite(a.detach().sum())):
+    if is_transformed() or not is_readily_finite(a):
         return with_derivatives(a, *_solve_with_torch(a.detach()), uses_vectors)
     # Where no eigenvalues are close, torch's own derivatives are right, and take less Python.
     values, vectors = _eigh_of_finite(a)
-    if are_close(values.detach()).any():
+    signs, needs_care = review(values, vectors.mT, False)
+    if needs_care:
         values, vectors = with_derivatives(a, values.detach(), vectors.detach(), uses_vectors)
-    return values, vectors * leading_signs(vectors.mT).mT if uses_vectors else vectors
+    return values, vectors * signs.mT if uses_vectors else vectors
 
 
 def with_second_chance(kernel: Plan, position: int, solve: Callable[[Tensor], Any]) -> Plan:

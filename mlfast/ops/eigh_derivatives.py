@@ -10,6 +10,7 @@ vectors as regular as a diagonal matrix's can make that exactly 0 where vᵢᵀ 
 autograd follows them, the vectors of a repeated value are `roughened`, as a dense matrix's are.
 """
 
+import cmath
 import inspect
 import math
 from typing import Any
@@ -27,6 +28,11 @@ from mlfast.ops.precision import full_precision
 def is_cheap_to_read(tensor: Tensor) -> bool:
     """Whether a shortcut may depend on this tensor's values: a GPU would have to be waited for."""
     return tensor.is_cpu and is_readable(tensor)
+
+
+def is_readily_finite(tensor: Tensor) -> bool:
+    """Whether one cheap sum shows that all its values are."""
+    return is_cheap_to_read(tensor) and cmath.isfinite(tensor.detach().sum().item())
 
 
 def is_last_derivative(ctx: Any) -> bool:

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from mlfast.ops.checks import check_fits
 from mlfast.ops.covariance import Observations
-from mlfast.ops.eigh import leading_signs, may_be_differentiated
+from mlfast.ops.eigh import may_be_differentiated
 from mlfast.ops.eigh_derivatives import with_derivatives
 from mlfast.ops.resolution import graded_svd
+from mlfast.ops.signs import leading_signs
 
 
 def largest_pairs(values: Tensor, vectors: Tensor, k: int) -> tuple[Tensor, Tensor]:

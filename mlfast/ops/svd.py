@@ -8,12 +8,13 @@ from torch import Tensor
 
 from mlfast.ops.checks import check_fits, check_floating, check_tensors
 from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
-from mlfast.ops.dispatch.internals import is_exporting
+from mlfast.ops.dispatch.internals import is_exporting, is_transformed
 from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.dispatch.registry import KernelOp, public_op
-from mlfast.ops.eigh import leading_signs, may_be_differentiated, with_second_chance
-from mlfast.ops.eigh_derivatives import is_cheap_to_read, is_last_derivative
+from mlfast.ops.eigh import may_be_differentiated, with_second_chance
+from mlfast.ops.eigh_derivatives import is_last_derivative, is_readily_finite
 from mlfast.ops.precision import as_dtype, is_autocast, stand_in, working_dtype
+from mlfast.ops.signs import leading_signs, review
 from mlfast.ops.svd_derivatives import Factors, svd_gradient, thin, with_derivatives
 
 _LONGEST_SIDE = 128  # a float32 sum keeps LAPACK's accuracy over so many terms
@@ -25,7 +26,7 @@ def _near_one(a: Tensor) -> tuple[Tensor, Tensor | None]:
 
     Also returns a factor for the singular values, which is NaN for those. LAPACK needs neither.
     """
-    if is_cheap_to_read(a) and math.isfinite(a.sum().item()):
+    if is_readily_finite(a):
         return a, None
     peak, tiny = a.abs().amax((-2, -1))[..., None], torch.finfo(a.dtype).tiny
     factor = peak.clamp(tiny, 1 / tiny).log2().floor().exp2() + 0 * peak
@@ -43,6 +44,20 @@ def svd_with_torch(a: Tensor, is_full: bool) -> Factors:
     if factor is not None:
         s, signs, left_signs = s * factor, *(x + 0 * factor[..., None] for x in (signs, left_signs))
     return Factors((u.mT * left_signs).contiguous().mT, s, (vh * signs).contiguous())
+
+
+def _differentiable_with_torch(a: Tensor, is_full: bool, uses_vectors: bool) -> Factors:
+    is_thin = not is_full or a.shape[-2] == a.shape[-1]
+    if not is_thin or is_transformed() or not is_readily_finite(a):
+        return with_derivatives(a, svd_with_torch(a.detach(), is_full), uses_vectors)
+    # Where the values are clear of each other and of 0, torch's own derivatives are right.
+    u, s, vh = torch.linalg.svd(a, False)
+    signs, needs_care = review(s, vh, True)
+    if needs_care:
+        u, s, vh = with_derivatives(a, Factors(u.detach(), s.detach(), vh.detach()), uses_vectors)
+    if uses_vectors:
+        u, vh = u * signs.mT, (vh * signs).contiguous()
+    return Factors(u, s, vh)
 
 
 def _plan_cpu(a: Tensor, is_full: bool, wants_vectors: bool, is_rough: bool) -> Plan:
@@ -146,8 +161,9 @@ def _decompose(A: Tensor, is_full: bool, wants_vectors: bool) -> Plan:
         if not (wants_vectors or is_differentiated):
             scaled, factor = _near_one(a)
             return (torch.linalg.svdvals(scaled) * (1 if factor is None else factor),)
-        factors = svd_with_torch(a.detach(), is_full)
-        factors = with_derivatives(a, factors, wants_vectors) if is_differentiated else factors
+        if not is_differentiated:
+            return svd_with_torch(a, is_full)
+        factors = _differentiable_with_torch(a, is_full, wants_vectors)
         return factors if wants_vectors else (factors.s,)
 
     def plan(A: Tensor, *_: bool) -> tuple[Tensor, ...]:

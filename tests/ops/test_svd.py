@@ -127,6 +127,22 @@ def test_large_and_complex_matrices_go_to_torch():
     assert (vh.amax(-1) > -vh.amin(-1)).all()
 
 
+@pytest.mark.parametrize("scale", [1, 1e-25, 1e25])
+@pytest.mark.parametrize("values", [[5, 3, 2, 1], [5, 1, 1, 1], [5, 2, 0, 0]], ids=str)
+def test_gradient_of_a_matrix_that_lapack_solves(values, scale):
+    def top_direction(a):
+        u, _, vh = ops.svd(a, full_matrices=False)
+        return u[:, 0].outer(vh[0]) + vh[0]
+
+    matrix, weights = with_singular_values(torch.tensor(values).double(), 140, 4), randn(140, 4)
+    scaled = (scale * matrix).float().requires_grad_()
+    with launches() as names:
+        (found,) = torch.autograd.grad(top_direction(scaled), scaled, weights.float())
+    assert names == ["_review"]
+    right = torch.func.vjp(top_direction, matrix)[1](weights)[0]
+    assert_near(found * scale, right, 30)
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match=r"A must be square matrices for rotation=True.*\(2, 3\)"):
         ops.polar(torch.zeros(2, 3), rotation=True)
