@@ -5,9 +5,11 @@ MINUTES ?= 8
 BIN := $(VENV)/bin
 # The one that comes with the oldest torch in pyproject.toml.
 OLDEST_TRITON := 3.6.0
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -p no:benchmark
+TEST_TOOLS := hypothesis pytest pytest-xdist
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal -p no:benchmark
+PYTEST := $(BIN)/pytest $(PARALLEL)
 
-.PHONY: demo test test-slow test-oldest-triton lint docs benchmark sweep install-check gpu-check
+.PHONY: demo test test-slow test-oldest test-oldest-triton arm-check lint docs benchmark sweep install-check gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/mlfast demo --out plots
@@ -17,6 +19,14 @@ test: $(VENV)/installed
 
 test-slow: $(VENV)/installed
 	$(PYTEST) -m slow
+
+# With the oldest version of each dependency, in an environment of its own.
+test-oldest: $(VENV)/oldest/installed
+	$(VENV)/oldest/bin/pytest $(PARALLEL) -m "not slow" tests/ops tests/graph tests/storage $(ARGS)
+
+# Emulation is slow: `make arm-check ARGS="-k eigh"` runs a part.
+arm-check:
+	.ci/arm -m kernel tests/kernels tests/ops $(ARGS)
 
 test-oldest-triton: $(VENV)/triton-$(OLDEST_TRITON)
 	PYTHONPATH="$(abspath $<)" $(PYTEST) tests/gpu/triton/test_compilation.py -k test_any
@@ -50,6 +60,12 @@ gpu-check:
 $(VENV)/installed: pyproject.toml CMakeLists.txt $(wildcard csrc/* csrc/*/*)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(VENV)/oldest/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(PYTHON) .ci/oldest.py > $(@D)/versions.txt
+	$(@D)/bin/pip install --quiet --requirement $(@D)/versions.txt --editable . $(TEST_TOOLS)
 	touch $@
 
 $(VENV)/triton-%: | $(VENV)/installed

@@ -31,7 +31,35 @@ jobs:
           cache: pip
       - run: make test-slow
 
-  # The runner above has no nvcc, and so also shows that mlfast installs without it.
+  oldest-versions:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - run: make test-oldest
+
+  arm:
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [ubuntu-24.04-arm, macos-latest]
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - run: pip install . hypothesis pytest pytest-xdist
+      - run: mlfast info
+      - run: pytest --numprocesses auto -m kernel tests/kernels tests/ops
+
+  # The runners above have no nvcc, and so also show that mlfast installs without it.
   nvcc:
     runs-on: ubuntu-latest
     timeout-minutes: 15
