@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
+
 
 def can_share(array: np.ndarray) -> bool:
     """Whether a tensor can be a view of `array`."""
@@ -32,6 +34,8 @@ def as_tensor(name: str, values: Any) -> Tensor:
     """Convert an array, a list or a DataFrame, for reading only: memory is shared if it can be."""
     if isinstance(values, Tensor):
         return values.detach()
+    if type(values) is np.ndarray and values.flags.carray and values.dtype in _FLOATS:
+        return torch.from_numpy(values)  # the usual case, for which the steps below take longer
     check_unmasked(name, values)
     array = np.asarray(values)
     if array.dtype == object and _is_table_of_numbers(values):

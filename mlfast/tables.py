@@ -61,7 +61,7 @@ class Table:
         """Dense rows in `dtype`, a few megabytes and a multiple of this many rows at a time."""
         size = multiple * max(BLOCK_VALUES // self.d // multiple, 1)
         for start in range(0, self.n, size):
-            block = self.values[start : start + size]
+            block = self.values if size >= self.n else self.values[start : start + size]
             block = block.toarray() if self.is_sparse else block
             yield (block if self.is_tensor else as_tensor("X", block)).to(self.dtype)
 

@@ -17,9 +17,9 @@ from mlfast.estimators.solution import Columns, Solution
 from mlfast.ops.checks import check_fits
 from mlfast.ops.covariance import Observations
 from mlfast.ops.dispatch.registry import needs_gradient
-from mlfast.ops.eigh import leading_signs
 from mlfast.ops.product import product
 from mlfast.ops.resolution import ACCURACY, graded_svd, is_resolved, squares_error
+from mlfast.ops.signs import leading_signs
 from mlfast.sklearn_internals import constraints_of
 from mlfast.tables import Table
 
@@ -59,7 +59,7 @@ def _linear_pairs(x: Tensor, values: Tensor, rows: Tensor, error: Tensor) -> tup
     signal, _ = Solution(components, singular_values.square() / (n - 1), columns).signal(found)
     # Beyond the columns' count, any orthonormal vectors will do.
     rows = torch.linalg.qr(torch.cat((left[:, :found], rows[found:].T), 1)).Q.T
-    return torch.cat((signal * (n - 1), values.new_zeros(k - found))), rows * leading_signs(rows)
+    return values.new_tensor(signal + [0] * (k - found)) * (n - 1), rows * leading_signs(rows)
 
 
 def _linear_scores(x: Tensor, fitted: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
@@ -218,7 +218,7 @@ class KernelPCA(Transformer):
         learnt = self._inverse(fit) if self.fit_inverse_transform else {}
         learnt |= {"X_fit_": fit.x, "_column_means": fit.means, "eigenvalues_": fit.values}
 
-        validate_data(self, X, skip_check_array=True)
+        self._note_features(X)
         for name in ("X_transformed_fit_", "dual_coef_"):
             self.__dict__.pop(name, None)
         for name, value in (learnt | {"eigenvectors_": fit.rows.T.clone()}).items():

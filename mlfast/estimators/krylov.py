@@ -1,26 +1,24 @@
-"""The largest eigenpairs of a matrix that is known only by its products: block Lanczos.
+"""The largest eigenpairs of a matrix that is known only by its costly products.
+
+The method is block Lanczos with restarts, which keep the basis small beside a long side.
 
 Vectors are rows, and `start` is a random block of at least k of them.
 """
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mlfast.ops.eigh import leading_signs
+from mlfast.ops.lanczos import orthonormal, without
 from mlfast.ops.resolution import ERROR_IN_EPS
+from mlfast.ops.signs import leading_signs
 
 # In blocks of vectors: when the basis has grown to the first size, it is cut back to the second.
 MOST_BLOCKS, _KEPT_BLOCKS = 8, 3
 MOST_PRODUCTS = 2000
-# A stored matrix's products are cheap, so its basis is larger and is solved only after every few.
-STORED_BLOCKS, STORED_STRIDE = 12, 3
-_ORTHOGONAL = 100  # rounding errors
 _ROUNDING = 1e-13  # of a float64 product, relative to the largest eigenvalue
-_SINGLE_ROUNDING = 6e-7  # the same in float32
 _CLEAR = 1e6  # an eigenvalue this far above the rounding of the products can be trusted
 _ERROR = ERROR_IN_EPS * torch.finfo(torch.float64).eps
 
@@ -31,52 +29,25 @@ class StalledError(RuntimeError):
     """The pairs were not within the tolerance after the products that were allowed."""
 
 
-class Limits(NamedTuple):
-    """When to stop iterating on a stored matrix."""
-
-    tolerance: float
-    noise: float  # of the matrix itself
-    most_products: int
-
-
-def _without(block: Tensor, basis: Tensor) -> Tensor:
-    return block.addmm(block @ basis.T, basis, alpha=-1)
-
-
-def _orthonormal(block: Tensor, basis: Tensor) -> Tensor:
-    for _ in range(2):  # once is not enough if the block lies nearly within the basis
-        block = torch.linalg.qr(_without(block, basis).T).Q.T
-    return block
-
-
 def _estimates(
-    multiply: _Product,
-    start: Tensor,
-    k: int,
-    most_products: int,
-    blocks: int = MOST_BLOCKS,
-    stride: int = 1,
+    multiply: _Product, start: Tensor, k: int
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """After every few products: the k largest values, their vectors v, and each A v - λ v."""
+    """After each product: the k largest values, their vectors v, and each A v - λ v."""
     width, block, size = len(start), start, 0
-    basis, images = start.new_empty(2, blocks * width, start.shape[1])
+    basis, images = start.new_empty(2, MOST_BLOCKS * width, start.shape[1])
     projected = start.new_zeros(len(basis), len(basis))  # its lower triangle
-    for step in range(most_products):
+    for _ in range(MOST_PRODUCTS):
         new = slice(size, size + width)
-        basis[new] = _orthonormal(block, basis[:size])
+        basis[new] = orthonormal(block, basis[:size])
         images[new], size = multiply(basis[new]), new.stop
-        block = images[new]
-        projected[new, :size] = block @ basis[:size].T
-        if step and size // width % stride:
-            continue
+        projected[new, :size] = images[new] @ basis[:size].T
         values, columns = torch.linalg.eigh(projected[:size, :size].double())
         values, mixtures = values.flip(0).to(start), columns.T.flip(0).to(start)
         vectors = mixtures[:width] @ basis[:size]
         residuals = mixtures[:width] @ images[:size]
         residuals.addcmul_(vectors, values[:width, None], value=-1)
         yield values[:k], vectors[:k], residuals[:k]
-        # The two span the same new directions, but a converged vector's residual has lost its own.
-        block = residuals if stride == 1 else _without(block, basis[:size])
+        block = residuals
         if size == len(basis):
             size = _KEPT_BLOCKS * width
             basis[:size], images[:size] = mixtures[:size] @ basis, mixtures[:size] @ images
@@ -89,38 +60,17 @@ def _has_converged(values: Tensor, residuals: Tensor, tolerance: float, floor: T
     return bool((residuals.norm(dim=1) <= tolerance * values.abs() + floor).all())
 
 
-def leading_pairs(
-    multiply: _Product, start: Tensor, k: int, limits: Limits
-) -> tuple[Tensor, Tensor]:
-    """Return the k largest eigenvalues of a stored matrix, descending, and their vectors.
-
-    Each pair (λ, v) has ‖A v - λ v‖ ≤ tolerance λ, or as little as the matrix's rounding allows.
-    """
-    tolerance, noise, most_products = limits
-    rounding = _ROUNDING if start.dtype == torch.float64 else _SINGLE_ROUNDING
-    estimates = _estimates(multiply, start, k, most_products, STORED_BLOCKS, STORED_STRIDE)
-    values, vectors = next(
-        (values, vectors)
-        for values, vectors, residuals in estimates
-        if _has_converged(values, residuals, tolerance, rounding * values[0].abs() + noise)
-    )
-    skew = (vectors @ vectors.T - torch.ones_like(values).diag()).abs().max()
-    if not skew <= _ORTHOGONAL * torch.finfo(start.dtype).eps:
-        raise StalledError("the basis has lost its orthogonality")
-    return values, vectors * leading_signs(vectors)
-
-
 def _deflated(multiply: _Product, found: Tensor, block: Tensor) -> Tensor:
     """The product within the complement of `found`. One projection would leave its rounding."""
-    image = multiply(_without(_without(block, found), found))
-    return _without(_without(image, found), found)
+    image = multiply(without(without(block, found), found))
+    return without(without(image, found), found)
 
 
 def _next_level(
     multiply: _Product, start: Tensor, k: int, tolerance: float, spread: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Those of the k largest pairs that the largest does not drown. `spread` sizes the data."""
-    for values, vectors, residuals in _estimates(multiply, start, k, MOST_PRODUCTS):
+    for values, vectors, residuals in _estimates(multiply, start, k):
         largest = values[0].abs()
         floor = _ROUNDING * largest + _ERROR * spread * (largest.sqrt() + _ERROR * spread)
         least = (_CLEAR * _ROUNDING * largest).maximum(100 * floor)
@@ -141,7 +91,7 @@ def _polished(multiply: _Product, values: Tensor, vectors: Tensor) -> Tensor:
 def graded_pairs(
     multiply: _Product, start: Tensor, k: int, tolerance: float, diagonal: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """`leading_pairs` of XᵀX, for a `multiply` that goes through X, and XᵀX's `diagonal`.
+    """The k largest pairs of XᵀX, for a `multiply` that goes through X, and XᵀX's `diagonal`.
 
     Pairs far above the others are found first and projected out, so each meets its own tolerance.
     """
@@ -155,5 +105,5 @@ def graded_pairs(
         found = torch.cat((found, _polished(product, more, vectors)))
         product = functools.partial(_deflated, multiply, found)
     if len(found):
-        vectors = torch.cat((found, _without(_orthonormal(vectors, found), found)))
+        vectors = torch.cat((found, without(orthonormal(vectors, found), found)))
     return values, vectors * leading_signs(vectors)

@@ -117,7 +117,7 @@ def _root(matrix: Tensor, sizes: Tensor) -> Tensor:
 def _summed(
     rows: int, origin: Tensor, offset: Tensor, covariance: Tensor, eps: float, dtype: torch.dtype
 ) -> Moments:
-    d, rounding = len(origin), eps * covariance.diagonal().abs().double()
+    d, rounding = origin.numel(), covariance.diagonal().abs().double().mul_(eps)
     return Moments(rows, origin, offset, covariance, origin.new_empty(0, d), rounding, d, dtype)
 
 

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from sklearn import decomposition
 from sklearn.exceptions import NotFittedError
@@ -20,13 +21,14 @@ from mlfast.estimators.minka import likeliest_count
 from mlfast.estimators.moments import Moments, measure, measure_closely, measure_part
 from mlfast.estimators.pca_model import Model
 from mlfast.estimators.refinement import refined
-from mlfast.estimators.solution import Solution
+from mlfast.estimators.solution import Columns, Solution
 from mlfast.nn import PCAProjection
 from mlfast.sklearn_internals import constraints_of
 from mlfast.tables import Table
 
 _LARGEST_DIRECT = 8192  # the side of a matrix that is solved outright: 512 MiB in float64
 _LARGEST_DIRECT_SPARSE = 2048  # sparse products are cheap, so iterating pays sooner
+_INTEGERS = int, numbers.Integral  # the first is quicker to test
 
 # What `partial_fit` leaves to be solved for when it is first read.
 _SOLVED = (
@@ -171,16 +173,14 @@ class PCA(Transformer):
 
     def _fit(self, X: Any) -> Table | None:
         """Returns the checked `X`, unless it came in batches."""
-        self._check_parameters()
-        fitted, table = type(self)(**self.get_params()), None
+        fitted, table = type(self)(**self._check_parameters()), None
         if isinstance(X, DataLoader):
             if not hasattr(fitted.partial_fit(X), "n_samples_"):
                 raise ValueError("X must have at least one batch, got an empty DataLoader")
             fitted._solve_moments()
         else:
             table = Table(X, min_rows=2)
-            validate_data(fitted, X, skip_check_array=True)
-            fitted._fit_table(table)
+            fitted._fit_table(X, table)
         self._become(fitted)
         return table
 
@@ -233,7 +233,7 @@ class PCA(Transformer):
             raise ValueError(f"PCA needs at least 2 samples, got n_samples={n}")
         if wanted == "mle" and n < d:
             raise ValueError("n_components='mle' is only supported if n_samples >= n_features")
-        if not isinstance(wanted, numbers.Integral):
+        if not isinstance(wanted, _INTEGERS):
             return available
         if int(wanted) > available:
             raise ValueError(
@@ -244,11 +244,11 @@ class PCA(Transformer):
 
     def _kept_count(self, solution: Solution) -> int:
         wanted, (rows, mean, columns, *_) = self.n_components, solution.columns
-        available = min(rows, len(mean))
-        if wanted is None or isinstance(wanted, numbers.Integral):
+        available = min(rows, mean.numel())
+        if wanted is None or isinstance(wanted, _INTEGERS):
             return available if wanted is None else int(wanted)
         if wanted == "mle":
-            return likeliest_count(solution.signal(available)[0], rows)
+            return likeliest_count(columns.new_tensor(solution.signal(available)[0]), rows)
         ratios = solution.variances.clamp(min=0) / columns.sum()
         return min(int((ratios.cumsum(0) <= wanted).sum()) + 1, available)
 
@@ -299,7 +299,8 @@ class PCA(Transformer):
             self._add(measure_closely(table, moments))
             self._solve_moments()
 
-    def _fit_table(self, table: Table) -> None:
+    def _fit_table(self, X: Any, table: Table) -> None:
+        self._note_features(X)
         n, d, k = table.n, table.d, self._check_count(table.n, table.d)
         solver, width = self.svd_solver, k + self.n_oversamples
         self._gives_tensors, tolerance = (
@@ -327,21 +328,28 @@ class PCA(Transformer):
 
     def _store(self, solution: Solution) -> None:
         k, columns = self._kept_count(solution), solution.columns
-        kept, (signal, rest) = solution.variances[:k].clamp(min=0), solution.signal(k)
-        total = max(float(columns.variances.sum()), torch.finfo(kept.dtype).tiny)
+        kept, (signal, rest) = np.maximum(solution.variances.tolist()[:k], 0), solution.signal(k)
         self.n_components_ = k
         self.noise_variance_ = rest and rest / (min(self.n_samples_, self.n_features_in_) - k)
-        for name, value in {
+        values = {
             "components_": solution.components[:k],
             "explained_variance_": kept,
-            "explained_variance_ratio_": kept / total,
-            "singular_values_": (kept * (self.n_samples_ - 1)).sqrt(),
+            "explained_variance_ratio_": kept / (columns.total() or 1),
+            "singular_values_": np.sqrt(kept * (self.n_samples_ - 1)),
             "mean_": columns.mean,
             "scale_": columns.scale,
-            "_spreads": signal.sqrt(),
-        }.items():
-            stored = None if value is None else self._output(value.to(columns.dtype, copy=True))
-            setattr(self, name, stored)
+            "_spreads": np.sqrt(signal),
+        }
+        vars(self).update((name, self._stored(value, columns)) for name, value in values.items())
+
+    def _stored(self, value: Tensor | np.ndarray | None, columns: Columns) -> Any:
+        """A copy, of the data's kind and dtype."""
+        if value is None:
+            return None
+        if self._gives_tensors:
+            return torch.as_tensor(value).to(columns.mean.device, columns.dtype, copy=True)
+        array = value.numpy(force=True) if isinstance(value, Tensor) else value
+        return array.astype(np.float32 if columns.dtype == torch.float32 else np.float64)
 
     def _output(self, value: Tensor) -> Any:
         return value if self._gives_tensors else value.cpu().numpy()
@@ -349,7 +357,8 @@ class PCA(Transformer):
     # Using a fit
 
     def _model(self) -> Model:
-        check_is_fitted(self)
+        if "components_" not in vars(self):  # the check is slow
+            check_is_fitted(self)
         components, variances, spreads, mean = (
             as_tensor(name, getattr(self, name))
             for name in ("components_", "explained_variance_", "_spreads", "mean_")

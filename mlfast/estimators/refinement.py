@@ -12,9 +12,10 @@ from torch import Tensor
 from mlfast.estimators.centred import centred_blocks
 from mlfast.estimators.moments import Moments, of_blocks
 from mlfast.estimators.solution import Solution
-from mlfast.ops.eigh import eigh, leading_signs
+from mlfast.ops.eigh import eigh
 from mlfast.ops.product import product
 from mlfast.ops.resolution import ACCURACY, ERROR_IN_EPS, hopeless_share, squares_error
+from mlfast.ops.signs import leading_signs
 from mlfast.tables import Table
 
 _COUPLING = 8  # the error between two directions, in units of the rounding of each

@@ -1,12 +1,18 @@
-"""Principal components, with what is known of their errors."""
+"""Principal components, with what is known of their errors.
+
+The checks that ordinary data passes are in Python and NumPy: a small fit is mostly calls to torch.
+"""
 
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mlfast.ops.resolution import ACCURACY, ERROR_IN_EPS, is_resolved, largest_rank, summing_error
+from mlfast.ops.resolution import ACCURACY, ERROR_IN_EPS, is_resolved, summing_error
+
+_EPS64 = torch.finfo(torch.float64).eps
 
 
 class Columns(NamedTuple):
@@ -19,17 +25,22 @@ class Columns(NamedTuple):
     dtype: torch.dtype
     rounding: Tensor | None = None  # of `variances`, if they come from summed products
 
-    def noise(self) -> Tensor:
+    def total(self) -> float:
+        """The variance of all."""
+        return float(self.variances.sum())
+
+    def noise(self) -> np.ndarray:
         """The variance that each gets from being stored in `dtype`, and from the arithmetic."""
-        n, d, variances = self.rows, len(self.mean), self.variances
-        mean = self.mean if self.scale is None else self.mean / self.scale
+        variances = self.variances.numpy(force=True)
+        n, d = self.rows, len(variances)
+        mean = (self.mean if self.scale is None else self.mean / self.scale).numpy(force=True)
         # Over few rows, the noise of many columns adds up in each component.
         stored = torch.finfo(self.dtype).eps ** 2 * max(d / n, 1)
-        computed = ERROR_IN_EPS * max(n, d) * torch.finfo(torch.float64).eps ** 2
-        noise = (variances * (stored + computed)).addcmul_(
-            mean, mean * (variances > 0), value=stored
-        )
-        return noise if self.rounding is None else noise.add_(self.rounding, alpha=4 * d**0.5)
+        computed = ERROR_IN_EPS * max(n, d) * _EPS64**2
+        noise = (stored + computed) * variances + np.square(stored**0.5 * mean * (variances > 0))
+        if self.rounding is not None:
+            noise += 4 * d**0.5 * self.rounding.numpy(force=True)
+        return noise
 
 
 class Solution(NamedTuple):
@@ -43,29 +54,32 @@ class Solution(NamedTuple):
 
     def rest_after(self, k: int) -> float:
         """The variance that the first k components leave."""
-        if len(self.variances) >= min(self.columns.rows, len(self.columns.mean)):
-            return float(self.variances[k:].sum())
+        variances = self.variances.tolist()
+        if len(variances) >= min(self.columns.rows, self.columns.mean.numel()):
+            return math.fsum(variances[k:])
         if self.rest is not None:
-            return float(self.variances[k:].sum()) + float(self.rest)
-        return float(self.columns.variances.sum()) - float(self.variances[:k].sum())
+            return math.fsum(variances[k:]) + float(self.rest)
+        return self.columns.total() - math.fsum(variances[:k])
 
     def resolves(self, k: int) -> bool:
         """Whether the first k variances, and what they leave, are accurate."""
         (rows, _, columns, _, dtype, rounding), error = self.columns, float(self.error)
         error += 0 if rounding is None else summing_error(rounding)
-        wanted = [*self.variances[:k].tolist(), self.rest_after(k)][: len(columns)]
+        wanted = [*self.variances.tolist()[:k], self.rest_after(k)][: columns.numel()]
         if ACCURACY * min(wanted) >= error:
             return True
         return bool(is_resolved(columns.new_tensor(wanted), error, rows, columns, dtype).all())
 
-    def signal(self, k: int) -> tuple[Tensor, float]:
+    def signal(self, k: int) -> tuple[list[float], float]:
         """The first k variances and what they leave, each as 0 if it is only rounding error."""
-        variances, rest, noise = self.variances[:k], self.rest_after(k), self.columns.noise()
-        rank = int(largest_rank(self.columns.rows, self.columns.variances))
-        error, rest = float(self.error), rest if k < rank else 0.0
-        if k <= rank and min([*variances.tolist(), rest or math.inf]) > float(noise.sum()) + error:
-            return variances, rest
+        columns, kept, error = self.columns, self.variances.tolist()[:k], float(self.error)
+        rank = min(int(columns.variances.count_nonzero()), columns.rows - 1)
+        rest, noises = self.rest_after(k) if k < rank else 0.0, columns.noise()
+        if k <= rank and min([*kept, rest or math.inf]) > noises.sum() + error:
+            return kept, rest
+        noise, variances = columns.variances.new_tensor(noises), self.variances[:k]
         squares = self.components[:k].square().to(noise)
         variances = variances.where(variances > squares @ noise + error, 0)
         variances[rank:] = 0
-        return variances, rest if rest > (1 - squares.sum(0)).clamp(min=0) @ noise + error else 0.0
+        is_signal = rest > (1 - squares.sum(0)).clamp(min=0) @ noise + error
+        return variances.tolist(), rest if is_signal else 0.0

@@ -20,9 +20,9 @@ from mlfast.estimators.solution import Columns, Solution
 from mlfast.ops.checks import check_fits
 from mlfast.ops.columns.summary import Summary, summarise
 from mlfast.ops.covariance import Observations
-from mlfast.ops.eigh import leading_signs
 from mlfast.ops.pca import through_gram_matrix
-from mlfast.ops.resolution import graded_svd, squares_error
+from mlfast.ops.resolution import ERROR_IN_EPS, graded_svd, squares_error
+from mlfast.ops.signs import leading_signs
 from mlfast.tables import Table
 
 _TINY_SVD, _AFFORDABLE_SVD = 1 << 17, 1 << 24  # n² d
@@ -52,11 +52,11 @@ def _of_root(root: Tensor, divisor: float, columns: Columns) -> Solution:
 
 def _pairs(matrix: Tensor, k: int, tolerance: float) -> tuple[Tensor, Tensor]:
     """`few_pairs` of a covariance. Constant columns are left out, where that is worth a copy."""
-    d, is_constant = len(matrix), matrix.diagonal() == 0
-    count = int(is_constant.sum())
+    diagonal = matrix.diagonal()
+    d, count = diagonal.numel(), diagonal.tolist().count(0)
     if count in (0, d) or (k < d and 32 * count < d):
         return few_pairs(matrix, k, tolerance)
-    varying, constant = is_constant.argsort(stable=True).split((d - count, count))
+    varying, constant = (diagonal == 0).argsort(stable=True).split((d - count, count))
     found = min(k, d - count)
     values, rows = few_pairs(matrix[varying].index_select(1, varying), found, tolerance)
     components = matrix.new_zeros(k, d)
@@ -81,7 +81,7 @@ def from_covariance(
     tries_single = is_few and d > _SMALL_MATRIX and moments.dtype == torch.float32
     for dtype in [torch.float32] * tries_single + [torch.float64]:
         variances, components = _pairs(matrix.to(dtype), k if is_few else d, tolerance)
-        error = squares_error(variances).double()
+        error = ERROR_IN_EPS * torch.finfo(dtype).eps * variances.tolist()[0]
         yield Solution(components.double(), variances.double() * unbiased, columns, error)
 
 
@@ -165,7 +165,7 @@ def _rest(table: Table, solution: Solution, factors: Tensor) -> Tensor:
         fitted = rows.times((components * factors).T) @ components[:, explained]
         squares += (rows.columns(explained) * factors[explained] - fitted).square().sum(0)
     squares /= table.n - 1
-    left[explained] = squares.where(squares > columns.noise()[explained], 0)
+    left[explained] = squares.where(squares > left.new_tensor(columns.noise())[explained], 0)
     return left.sum()
 
 

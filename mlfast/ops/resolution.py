@@ -27,7 +27,8 @@ def summing_error(rounding: Tensor) -> float:
 
     It bounds the norm of independent errors, each in proportion to two columns' spreads.
     """
-    return ERROR_IN_EPS * math.sqrt(rounding.max()) * math.sqrt(rounding.sum())
+    errors = rounding.tolist()
+    return ERROR_IN_EPS * math.sqrt(max(errors)) * math.sqrt(sum(errors))
 
 
 def largest_rank(rows: int, column_variances: Tensor) -> Tensor:

@@ -13,9 +13,10 @@ from mlfast.kernels.cpu.copy import copy, prefetch_share
 from mlfast.kernels.cpu.gemm.tiles import multiply, panel_width, panels, tileable
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
-from mlfast.kernels.cpu.view import View
+from mlfast.kernels.cpu.view import View, item_bytes
 
 CHUNK = 128  # rows at a time: two panels of a chunk then fit in half of L1
+_CACHED_BYTES, _BAND = 1 << 19, 8
 # A long input is cut into segments, for threads to share and to keep float32 sums short.
 _MOST_TASKS = 64
 _LONGEST_TASK = 1 << 36  # operations, or about a second: Ctrl-C has to wait for a task
@@ -93,12 +94,18 @@ def add_chunk(
     `upcoming` is the input for the next chunk, which is fetched meanwhile.
     """
     chunk, width = triangle.chunk[:, :rows], triangle.chunk.shape[2]
-    for panel in range(part, len(chunk), parts):
-        prefetch_share(upcoming, panel // parts, ceil_div(len(chunk), parts))
-        sums = panels(triangle.sums)[panel // parts, :, 0]
-        for other in range(panel, len(chunk)):
-            block = sums[other * width :][: tileable(min(width, d - other * width))]
-            multiply(chunk[other].T, panels(chunk)[panel, :, 0], block, accumulate)
+    # A chunk that outgrows L2 is read once for a band of panels, and in slices that fit L1.
+    band = parts * (_BAND if rows * d * item_bytes(chunk) > _CACHED_BYTES else 1)
+    depth = ceil_div(rows, max(rows // CHUNK, 1))
+    for first in range(part, len(chunk), band):
+        prefetch_share(upcoming, first // band, ceil_div(len(chunk), band))
+        for other in range(first, len(chunk)):
+            height = tileable(min(width, d - other * width))
+            for panel in range(first, min(first + band, other + 1), parts):
+                block = panels(triangle.sums)[panel // parts, other * width :, 0][:height]
+                for top in range(0, rows, depth):
+                    left, right = chunk[other, top:][:depth], panels(chunk)[panel, top:, 0][:depth]
+                    multiply(left.T, right, block, accumulate or top > 0)
 
 
 @jit

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import clear, copy
+from mlfast.kernels.cpu.eigh.lines import add_multiple, dot
 from mlfast.kernels.cpu.eigh.tridiagonal import reflector
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up, with_huge_pages
@@ -24,20 +25,6 @@ from mlfast.kernels.cpu.view import View, vectors
 
 _ORTHOGONAL = 1e-11
 _ROWS = 2  # in one pass over the vectors; more would spill registers
-
-
-@jit
-def _dot(x: View, y: View, length: int) -> float:
-    total = broadcast(0, vectors(x))
-    for group in range(ceil_div(length, lanes(x))):
-        total += vectors(x)[group] * vectors(y)[group]
-    return sum_lanes(total)
-
-
-@jit
-def _add_multiple(target: View, factor: float, x: View, length: int) -> None:
-    for group in range(ceil_div(length, lanes(x))):
-        vectors(target)[group] += factor * vectors(x)[group]
 
 
 @jit
@@ -81,22 +68,22 @@ def _reduce(
     clear(work)
     for k in range(diagonals.shape[1] - 1, -1, -1):
         # The last reflector, u, is still to be applied: row k needs it first.
-        _add_multiple(a[k], -u[k], w, k + 1)
-        _add_multiple(a[k], -w[k], u, k + 1)
+        add_multiple(a[k], -u[k], w, k + 1)
+        add_multiple(a[k], -w[k], u, k + 1)
         diagonals[index, k] = a[k, k]
         if k == 0:
             break
         clear(work[2:3])
         copy(a[k : k + 1, : k - 1], work[2:])
         like = vectors(a)
-        tau, beta, scale = reflector(broadcast(a[k, k - 1], like), broadcast(_dot(v, v, k), like))
+        tau, beta, scale = reflector(broadcast(a[k, k - 1], like), broadcast(dot(v, v, k), like))
         for group in range(ceil_div(k, lanes(a))):
             vectors(v)[group] *= scale
         v[k - 1], taus[index, k], couplings[index, k - 1] = 1, tau[0], beta[0]
 
         _update_and_multiply(a, k, u, w, v, product)
         product[k] = 0
-        along_v = 0.5 * tau[0] * _dot(product, v, k)
+        along_v = 0.5 * tau[0] * dot(product, v, k)
         for group in range(len(vectors(v))):
             vectors(w)[group] = tau * (vectors(product)[group] - along_v * vectors(v)[group])
             vectors(u)[group] = vectors(a)[k, group] = vectors(v)[group]
@@ -107,9 +94,7 @@ def _transform_back(task: int, reflectors: View, taus: View, rows: View) -> None
     index = task // rows.shape[1]
     x = rows[index, task % rows.shape[1]]
     for k in range(1, taus.shape[1]):
-        _add_multiple(
-            x, -taus[index, k] * _dot(x, reflectors[index, k], k), reflectors[index, k], k
-        )
+        add_multiple(x, -taus[index, k] * dot(x, reflectors[index, k], k), reflectors[index, k], k)
 
 
 def _solve_tridiagonal(
