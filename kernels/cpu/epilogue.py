@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,7 @@ ADD_BEFORE, ADD_AFTER, MULTIPLY_AFTER = map(int, Merge)
 
 _SHUT = -80.0  # below, an exponential counts as 0, so that a huge input times it gives 0
 _GELU_LINEAR, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
+_TORCHS_SIXTH = float(np.float32(1 / 6))  # Hardsigmoid's slope, also in float64
 _NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
 
 
@@ -91,7 +93,7 @@ def before_activation(gradient: Vector, x: Vector, activation: Activation) -> Ve
     if curve == LEAKY:
         return where(x > 0, gradient, gradient * activation.slope)
     if curve == HARDSIGMOID:
-        return where(abs(x) < 3, gradient * (1 / 6), 0)
+        return where(abs(x) < 3, gradient * _TORCHS_SIXTH, 0)
     if curve == HARDSWISH:
         return where(x <= -3, 0, where(x < 3, gradient * (x * (1 / 3) + 0.5), gradient))
     if curve == GELU:

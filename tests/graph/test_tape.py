@@ -159,3 +159,24 @@ def test_memory_is_reused_and_goes_with_the_model():
     del model, out
     gc.collect()
     assert len(spare._spares) == owners - 1
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("channels", "kernel", "groups"), [(40, 1, 1), (40, 3, 40), (40, 3, 1), (3, 3, 1)]
+)
+def test_the_epilogue_measures_data_far_from_0_on_any_threads(channels, kernel, groups):
+    conv = nn.Conv2d(channels, 40, kernel, groups=groups)
+    nn.init.constant_(conv.bias, 1000)
+    nn.init.zeros_(conv.weight[0])
+    model = mlfast.fuse(nn.Sequential(conv, nn.BatchNorm2d(40, momentum=1.0)))
+    x = torch.randn(2, channels, 47, 66).to(memory_format=torch.channels_last)
+    with launches() as names:
+        out = model(x)
+    assert "_sum_deviations" not in names
+    with thread_count(3):
+        assert_identical(model(x), out)
+    exact = conv.double()(x.double()).detach()
+    assert_near(model[1].running_mean.float(), exact.mean((0, 2, 3)))
+    assert_near(model[1].running_var.float(), exact.var((0, 2, 3)))
+    assert not out[:, 0].any()

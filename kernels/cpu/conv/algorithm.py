@@ -29,6 +29,8 @@ class Algorithm(NamedTuple):
     is_staged: bool
     #: Whether an output's bits are the same wherever the image is cut.
     is_uniform: bool = False
+    #: If it can fill `Sink.totals`: for how many places, which the shapes alone decide.
+    places: Callable[[Problem], int] | None = None
 
 
 class GradientAlgorithm(NamedTuple):

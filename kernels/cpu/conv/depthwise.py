@@ -5,6 +5,7 @@ permutation for each channel of a group lines the inputs up. No other group's va
 not even by 0, and so NaN stays in its group.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from mlfast.kernels.convolution import Problem
 from mlfast.kernels.cpu.compiler.jit import Constant, jit, specialized
 from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.conv.algorithm import Algorithm, GradientAlgorithm, Work
-from mlfast.kernels.cpu.conv.implicit import Reach, reach_of, splits_by_panel
+from mlfast.kernels.cpu.conv.implicit import Reach, is_cold, reach_of, splits_by_panel
 from mlfast.kernels.cpu.conv.partials import copy_taps
 from mlfast.kernels.cpu.conv.sink import Sink
 from mlfast.kernels.cpu.conv.strips import Source
@@ -32,6 +33,7 @@ from mlfast.kernels.cpu.epilogue import (
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.maps import with_dense_channels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.norm.moments import sum_powers
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import (
     Vector,
@@ -46,13 +48,13 @@ from mlfast.kernels.cpu.simd import (
 from mlfast.kernels.cpu.sums import add_shares, sum_pixels
 from mlfast.kernels.cpu.target import VECTOR_REGISTERS, lane_count
 from mlfast.kernels.cpu.team import share_of
-from mlfast.kernels.cpu.threads import launch, thread_count
+from mlfast.kernels.cpu.threads import launch, on_one_thread, thread_count
 from mlfast.kernels.cpu.view import View, local, strided, vectors
 
 _RUN = 7  # outputs of one row that share their inputs
 _WIDEST_WINDOW = 7  # its weights, the sums and one input are 15 vectors, which must be in registers
 _TASK_RUNS = 8
-_TASK_ROWS = 14
+_TASK_ROWS, _COLD_TASK_ROWS = 14, 4  # the prefetcher follows only a few rows at once
 _SHARE_PIXELS = 512
 _MOST_SHARES = 32
 
@@ -192,6 +194,8 @@ def _depthwise_patch(
     for row in range(0 if is_light(sink.finish) else len(out)):
         sums = out[row, :, first:end]
         finish_pixels(sums, residual[row, :, first:] if len(residual) else sums[:0], rest, sums)
+    if len(sink.totals) > 0:
+        sum_powers(out[:, :, first:end], sink.totals[place, :, first:])
 
 
 @jit
@@ -252,10 +256,23 @@ def _pack(problem: Problem, taps: Tensor) -> Tensor:
     return packed
 
 
+def _count_places(problem: Problem) -> int:
+    with on_one_thread():
+        return _count_patches(problem, _split_tasks(problem, 1))
+
+
+def _count_patches(problem: Problem, patch: _Patch) -> int:
+    rows, columns = problem.out_size
+    return problem.images * ceil_div(rows, patch.rows) * ceil_div(columns, patch.columns)
+
+
 def _split_tasks(problem: Problem, whole_vectors: int) -> _Patch:
     """No result depends on this split. It follows that of the products before and after."""
     (rows, columns), threads = problem.out_size, thread_count()
-    width, down = min(columns, _RUN * _TASK_RUNS), ceil_div(rows, _TASK_ROWS)
+    width = min(columns, _RUN * _TASK_RUNS)
+    down = ceil_div(
+        rows, _COLD_TASK_ROWS if is_cold(problem) and columns > 2 * _RUN else _TASK_ROWS
+    )
     is_by_part = splits_by_panel(problem.pixels, problem.groups * problem.filters)
     if not is_by_part and problem.images < threads:
         down = min(round_up(down, 2), rows) if threads > 1 else down
@@ -267,11 +284,12 @@ def _split_tasks(problem: Problem, whole_vectors: int) -> _Patch:
 
 
 def _run(problem: Problem, source: Source, weights: Tensor, sink: Sink) -> None:
-    (rows, columns), inputs = problem.out_size, with_dense_channels(source.pixels)
+    inputs = with_dense_channels(source.pixels)
     channels = inputs.shape[3]
-    patch = _split_tasks(problem, channels // weights.shape[4])
+    with on_one_thread() if len(sink.totals) > 0 else contextlib.nullcontext():
+        patch = _split_tasks(problem, channels // weights.shape[4])
     arguments = Constant(_window(problem)), inputs, weights, reach_of(problem), sink, patch
-    patches = problem.images * ceil_div(rows, patch.rows) * ceil_div(columns, patch.columns)
+    patches = _count_patches(problem, patch)
     cost = patch.rows * patch.columns * (2 * weights.numel() + 8 * channels) // patch.parts
     launch(_depthwise_patch, *arguments, tasks=patches * patch.parts, cost=cost)
 
@@ -367,5 +385,14 @@ def _run_gradient(
         sum_pixels(gradient, bias[None])
 
 
-FORWARD = Algorithm("depthwise", _supports, _work, _pack, _run, is_staged=False, is_uniform=True)
+FORWARD = Algorithm(
+    "depthwise",
+    _supports,
+    _work,
+    _pack,
+    _run,
+    is_staged=False,
+    is_uniform=True,
+    places=_count_places,
+)
 GRADIENT = GradientAlgorithm("depthwise gradient", _supports, _work, _run_gradient, is_staged=False)

@@ -12,7 +12,14 @@ from mlfast.kernels.cpu.conv import shares
 from mlfast.kernels.cpu.conv.algorithm import Algorithm, GradientAlgorithm, Work
 from mlfast.kernels.cpu.conv.layer import Buffers, Layer, make_layer, plan_buffers, read_inputs
 from mlfast.kernels.cpu.conv.sink import Sink, finish_strip
-from mlfast.kernels.cpu.conv.strips import STRIP_ROWS, Geometry, Source, fits_strips, locate
+from mlfast.kernels.cpu.conv.strips import (
+    STRIP_ROWS,
+    Geometry,
+    Source,
+    fits_strips,
+    locate,
+    make_grid,
+)
 from mlfast.kernels.cpu.gemm.packing import pack_panels
 from mlfast.kernels.cpu.gemm.tiles import multiply_sum, panel_width, panels, tileable
 from mlfast.kernels.cpu.memory import ceil_div, round_up
@@ -84,6 +91,10 @@ def _work(problem: Problem) -> Work:
     }
 
 
+def _places(problem: Problem) -> int:
+    return make_grid(problem.images, *problem.out_size, STRIP_ROWS).strips
+
+
 def _pack(problem: Problem, taps: Tensor) -> Tensor:
     # A gradient passes through its mask in whole vectors.
     depth = round_up(problem.channels, lane_count(taps.dtype) if problem.is_gradient else 1)
@@ -118,5 +129,7 @@ def _run_gradient(
     shares.store(job, buffers, out, bias)
 
 
-FORWARD = Algorithm("direct", _supports, _work, _pack, _run, is_staged=True, is_uniform=True)
+FORWARD = Algorithm(
+    "direct", _supports, _work, _pack, _run, is_staged=True, places=_places, is_uniform=True
+)
 GRADIENT = GradientAlgorithm("direct gradient", _supports, _work, _run_gradient, is_staged=True)

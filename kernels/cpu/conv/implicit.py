@@ -33,16 +33,19 @@ from mlfast.kernels.cpu.gemm.tiles import (
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.maps import as_long_rows, with_dense_channels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.norm.moments import sum_powers
 from mlfast.kernels.cpu.simd import Vector, broadcast, lane_numbers, lanes, where
 from mlfast.kernels.cpu.target import VECTOR_REGISTERS, lane_count
 from mlfast.kernels.cpu.team import share_of
 from mlfast.kernels.cpu.threads import launch, thread_count
-from mlfast.kernels.cpu.view import View, address, item_bytes, strided, vectors
+from mlfast.kernels.cpu.view import View, address, item_bytes, prefetch, strided, vectors
 
 _DEPTH = 512  # of one product, over which a float32 sum keeps its digits
 _BLOCK_PIXELS = 96  # their inputs stay in L2 while each panel has its turn
 _STREAMING_PIXELS = 192  # where each block must fetch the weights anew
 _WEIGHTS_IN_L2 = 1 << 17  # bytes, that stay there beside the images
+_COLD_BYTES = 1 << 22
+_AHEAD, _AHEAD_PIXELS = 1 << 13, 24  # bytes of the inputs, and pixels of the outputs
 _NARROW = 16  # channels, below which all taps are worth joining into one
 
 _finish_lightly = light_finisher(TALL_TILE)
@@ -54,6 +57,7 @@ class _Operands(NamedTuple):
     sink: Sink
     filters: int  # in each group
     group_channels: int  # from one group's first channel to the next's
+    ahead: int  # pixels, if the images come from beyond the cache and the weights do not, or 0
 
 
 class Reach(NamedTuple):
@@ -140,7 +144,14 @@ def _finish_tile(sums: View, sink: Sink, first: int, like: Vector) -> None:
 
 @jit
 def _multiply_panel(
-    buffers: _Buffers, start: int, panel: View, sums: View, sink: Sink, first: int, count: int
+    buffers: _Buffers,
+    start: int,
+    panel: View,
+    sums: View,
+    sink: Sink,
+    first: int,
+    count: int,
+    ahead: int,
 ) -> None:
     """Compute `count` outputs from `first` on. `panel` is (taps, channels) of vectors.
 
@@ -157,11 +168,18 @@ def _multiply_panel(
         for channel in range(0, channels, depth):
             weights, top, step = panel[tap : tap + taps_at_once, channel : channel + depth], 0, 0
             upcoming = address(weights[max(len(weights) - 1, 0) :, weights.shape[1] :])
-            lefts = Gathered(buffers.addresses[tap:], offsets[channel:], line, start, upcoming)
             is_first = tap + channel == 0
             is_last = tap + taps_at_once >= taps and channel + depth >= channels
             while top < count:
                 end, is_stored = top + tile_height(len(sums) - top), False
+                if ahead > 0:
+                    upcoming, step = buffers.addresses[len(buffers.addresses) - 1, top] + _AHEAD, 0
+                    for row in range(top + ahead, end + ahead):
+                        prefetch(vectors(outs[row:], len(like)))
+                        prefetch(
+                            vectors(residuals[row:] if len(residuals) else outs[row:], len(like))
+                        )
+                lefts = Gathered(buffers.addresses[tap:], offsets[channel:], line, start, upcoming)
                 if end - top == TALL_TILE:
                     tile = tall_gathered(lefts, top, weights, like, step)
                     if not is_first:
@@ -204,8 +222,11 @@ def _implicit_block(
                 factors = vectors(weights[panel, :, :, done:], tile_width)[:, :, 0]
                 sink = select_channels(operands.sink, channel + done, channel + columns)
                 start = group * operands.group_channels
-                _multiply_panel(buffers, start, factors, sums, sink, first, count)
+                _multiply_panel(buffers, start, factors, sums, sink, first, count, operands.ahead)
                 done += tile_width
+        if len(operands.sink.totals) > 0:
+            sink = select_channels(operands.sink, channel, channel + columns)
+            sum_powers(sink.out[0, :, first : first + count], sink.totals[block])
 
 
 def reach_of(problem: Problem) -> Reach:
@@ -242,6 +263,11 @@ def _offsets(inputs: Tensor, channels: int, kernel: Pair, dilation: Pair) -> Ten
     return torch.from_numpy(np.dot(steps, np.indices((*kernel, channels)).reshape(3, -1)))
 
 
+def is_cold(problem: Problem) -> bool:
+    """Whether its images outgrow L2, so that it matters in which order they are fetched."""
+    return (problem.inputs + problem.outputs) * problem.dtype.itemsize > _COLD_BYTES
+
+
 def splits_by_panel(pixels: int, filters: int) -> bool:
     """Threads that keep to their own pixels find their inputs in cache, but read all weights."""
     return pixels < min(filters, _BLOCK_PIXELS // 2 * thread_count())
@@ -263,6 +289,10 @@ def _split_tasks(problem: Problem, weights: Tensor) -> _Split:
     blocks = min(round_up(blocks, threads), tiles)
     parts = panels if is_streamed or blocks < 4 * threads else 1
     return _Split(problem.pixels, blocks, parts, False)
+
+
+def _count_places(problem: Problem) -> int:
+    return 2 * ceil_div(problem.pixels, 2 * _STREAMING_PIXELS)
 
 
 def _work(problem: Problem) -> Work:
@@ -297,6 +327,7 @@ def _run(problem: Problem, source: Source, weights: Tensor, sink: Sink) -> None:
     sink = sink._replace(out=out, residual=residual)
 
     split, (_, taps, channels, panel) = _split_tasks(problem, weights), weights.shape
+    split = split._replace(blocks=len(sink.totals) or split.blocks)
     pixels = ceil_div(ceil_div(problem.pixels, TALL_TILE), split.blocks) * TALL_TILE
     buffers = _Buffers(
         Scratch(torch.int64, (taps, pixels + lane_count(torch.int64)), is_zeroed=False),
@@ -304,12 +335,20 @@ def _run(problem: Problem, source: Source, weights: Tensor, sink: Sink) -> None:
         Scratch(dtype, (problem.groups * channels,)),
         _offsets(inputs, problem.channels, joined, problem.dilation),
     )
-    operands = _Operands(inputs, weights, sink, problem.filters, problem.channels)
+    ahead = _AHEAD_PIXELS * (is_cold(problem) and 0 < weights.nbytes <= 4 * _WEIGHTS_IN_L2)
+    operands = _Operands(inputs, weights, sink, problem.filters, problem.channels, ahead)
     cost = pixels * (weights.numel() + 16 * len(weights) * panel) // split.parts
     tasks = split.blocks * split.parts
     launch(_implicit_block, operands, reach, split, buffers, tasks=tasks, cost=cost)
 
 
 FORWARD = Algorithm(
-    "implicit product", lambda _: True, _work, _pack, _run, is_staged=False, is_uniform=True
+    "implicit product",
+    lambda _: True,
+    _work,
+    _pack,
+    _run,
+    is_staged=False,
+    is_uniform=True,
+    places=_count_places,
 )

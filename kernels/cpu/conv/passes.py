@@ -17,12 +17,15 @@ from mlfast.kernels.cpu.conv.sink import Sink
 from mlfast.kernels.cpu.conv.strips import NO_POOL, Source
 from mlfast.kernels.cpu.epilogue import absent, make_finish
 from mlfast.kernels.cpu.maps import has_dense_channels, with_dense_channels
+from mlfast.kernels.cpu.norm.moments import channel_moments, moments_of_powers
+from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.stages import Rows, Stage, launch_stage
 from mlfast.kernels.cpu.sums import sum_pixels
 from mlfast.kernels.epilogue import Epilogue
 
 _STAGED_BYTES = 1 << 21  # of images that pass through temporaries at a time, and so stay in cache
 _MOST_BATCHES = 64
+_FEWEST_MEASURED = 4096  # pixels, whose places are then enough tasks for any threads
 
 
 class Weight(NamedTuple):
@@ -61,6 +64,7 @@ def make_sink(
         absent(out.dtype, 4) if residual is None else residual,
         make_finish(out.dtype, epilogue, scale, bias),
         epilogue.pool,
+        absent(torch.float64, 3),
     )
 
 
@@ -87,14 +91,18 @@ def _as_stage(
     return Stage(launch, pixels, sink.residual, sink.out, rows)
 
 
-def _convolve(
-    problem: Problem, source: Source, weight: Weight, view: Callable[[Tensor], Tensor], sink: Sink
-) -> None:
+def _setting(problem: Problem, source: Source, weight: Weight, sink: Sink) -> Setting:
     is_planar = not has_dense_channels(sink.out) or (
         not has_dense_channels(source.pixels) and problem.channels * problem.groups > 4
     )
     is_masked = len(source.mask) + len(sink.mask) > 0 or sink.pool != NO_POOL
-    setting = Setting(is_planar, is_masked, packs_weight=weight.keep is None)
+    return Setting(is_planar, is_masked, packs_weight=weight.keep is None)
+
+
+def _convolve(
+    problem: Problem, source: Source, weight: Weight, view: Callable[[Tensor], Tensor], sink: Sink
+) -> None:
+    is_planar, is_masked, _ = setting = _setting(problem, source, weight, sink)
     algorithm = choice.cheapest(choice.FORWARD, problem, setting)
 
     def pack(taps: Tensor) -> Any:
@@ -139,6 +147,26 @@ def _convolve(
 def convolve(problem: Problem, source: Source, weight: Weight, sink: Sink) -> None:
     """The forward pass."""
     _convolve(problem, source, weight, lambda taps: taps, sink)
+
+
+def convolve_and_measure(
+    problem: Problem, source: Source, weight: Weight, sink: Sink, moments: Tensor
+) -> None:
+    """`convolve` into contiguous images, and fill in their `channel_moments`.
+
+    The epilogue sums its outputs while they are in cache. It has no origin to sum around, which
+    float32 sums in float64 do not miss. Few outputs stay in cache anyway.
+    """
+    setting = _setting(problem, source, weight, sink)
+    places = choice.cheapest(choice.FORWARD, problem, setting).places
+    is_worthwhile = problem.dtype == torch.float32 and problem.pixels >= _FEWEST_MEASURED
+    if places is None or not is_worthwhile or setting.is_planar or setting.is_masked:
+        convolve(problem, source, weight, sink)
+        channel_moments(sink.out, moments)
+        return
+    totals = temporary(moments, places(problem), *moments.shape)
+    convolve(problem, source, weight, sink._replace(totals=totals))
+    moments_of_powers(totals, problem.pixels, moments)
 
 
 def convolve_transposed(problem: Problem, source: Source, weight: Weight, sink: Sink) -> None:

@@ -10,6 +10,7 @@ from mlfast.kernels.cpu.conv.strips import AVERAGE_POOL, MAX_POOL, NO_POOL, Stri
 from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.epilogue import Finish, finish_pixels, from_channel, scale_and_bias
 from mlfast.kernels.cpu.memory import round_up
+from mlfast.kernels.cpu.norm.moments import sum_powers
 from mlfast.kernels.cpu.simd import Vector, broadcast, convert, lanes, maximum, where
 from mlfast.kernels.cpu.view import View, store_part, vectors
 
@@ -26,18 +27,20 @@ class Sink(NamedTuple):
     residual: View
     finish: Finish
     pool: int
+    totals: View  # (places, 2, channels): for BatchNorm, `sum_powers` of each place's outputs
 
 
 @jit
 def select_channels(sink: Sink, first: int, end: int) -> Sink:
     """The part of `sink` for these channels."""
-    out, mask, residual, finish, pool = sink
+    out, mask, residual, finish, pool, totals = sink
     return Sink(
         out[:, :, :, first:end],
         mask[:, :, :, first:],
         residual[:, :, :, first:end],
         from_channel(finish, first),
         pool,
+        totals[:, :, first:end],
     )
 
 
@@ -130,3 +133,5 @@ def finish_strip(sums: View, strip: Strip, sink: Sink, staging: View) -> None:
             finish_pixels(sums[row], others, sink.finish, target[:, :channels])
         if not is_direct:
             copy(target[:, :channels], out[row])
+    if len(sink.totals) > 0:
+        sum_powers(out[: strip.rows], sink.totals[strip.number])

@@ -50,7 +50,7 @@ def _strip_cost(grid: Grid, channels: int) -> int:
 
 @jit
 def _unmask_strip(index: int, source: Source, grid: Grid, out: View, staging: View) -> None:
-    image, top, left, rows, columns = locate(grid, index)
+    image, top, left, rows, columns, _ = locate(grid, index)
     window = out[image, top : top + rows, left : left + columns]
     read_source(source, image, top, left, window, staging)
 

@@ -44,6 +44,7 @@ class Strip(NamedTuple):
     left: int
     rows: int
     columns: int
+    number: int
 
 
 class Geometry(NamedTuple):
@@ -85,7 +86,7 @@ def locate(grid: Grid, index: int) -> Strip:
     band = index // grid.across
     top, left = band % grid.down * grid.tile, index % grid.across * grid.strip_columns
     rows, columns = min(grid.tile, grid.rows - top), min(grid.strip_columns, grid.columns - left)
-    return Strip(band // grid.down, top, left, rows, columns)
+    return Strip(band // grid.down, top, left, rows, columns, index)
 
 
 def window_shape(geometry: Geometry, grid: Grid) -> tuple[int, int]:

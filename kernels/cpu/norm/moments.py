@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.copy import clear
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import round_up
@@ -16,10 +16,10 @@ from mlfast.kernels.cpu.norm.shares import (
     share,
 )
 from mlfast.kernels.cpu.recording import temporary
-from mlfast.kernels.cpu.simd import convert, lanes
+from mlfast.kernels.cpu.simd import broadcast, convert, lanes
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import launch
-from mlfast.kernels.cpu.view import View, load_part, vectors
+from mlfast.kernels.cpu.view import View, load_part, store_part, vectors
 
 MEAN, VARIANCE = range(2)
 
@@ -54,7 +54,33 @@ def _conclude(_: int, sums: View, origin: View, count: int, moments: View) -> No
     for channel in range(len(origin)):
         total, squares = tuple(channel_sum(sums[at], channel, len(origin)) for at in range(2))
         moments[MEAN, channel] = origin[channel] + total / count
-        moments[VARIANCE, channel] = (squares - total * (total / count)) / count
+        scatter = squares - total * (total / count)
+        moments[VARIANCE, channel] = 0 if scatter < 0 else scatter / count
+
+
+@subroutine
+def sum_powers(pixels: View, totals: View) -> None:
+    """Fill (2, channels) with the sums of values that are in cache, and of their squares.
+
+    `pixels` is (rows, columns, channels) of float32, whose squares are exact in float64.
+    """
+    width = lanes(pixels, 2)
+    for first in range(0, pixels.shape[2], width):
+        total = squares = broadcast(0, vectors(totals, width))
+        for row in range(len(pixels)):
+            for column in range(pixels.shape[1]):
+                value = convert(load_part(pixels[row, column, first:], width), totals)
+                total, squares = total + value, squares + value * value
+        store_part(totals[0, first : pixels.shape[2]], total)
+        store_part(totals[1, first : pixels.shape[2]], squares)
+
+
+def moments_of_powers(totals: Tensor, count: int, moments: Tensor) -> None:
+    """Fill `moments` from each part's `sum_powers`, of `count` pixels in all."""
+    origin = torch.zeros(totals.shape[2], dtype=torch.float32, device="cpu")
+    launch(
+        _conclude, add_totals(totals, 1)[0], origin, count, moments, tasks=1, cost=8 * len(origin)
+    )
 
 
 def _around(origin: Tensor, lists: Tensor, moments: Tensor) -> None:

@@ -1,6 +1,7 @@
 """BatchNorm, LayerNorm, scales and gates on a tape, with the residual and activation after them."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -24,17 +25,25 @@ from mlfast.ops.norm.reference import Ending
 _WORTH_A_PASS = 1 << 20  # bytes of a result that is made again, and not kept
 
 
+def _key(pixels: Tensor) -> Hashable:
+    return pixels.untyped_storage(), pixels.storage_offset(), pixels.shape[:3], pixels.stride()
+
+
+def note_moments(tape: Tape, pixels: Tensor, moments: Tensor) -> None:
+    """Spare the norms of these pixels a pass."""
+    tape.known[_key(pixels)] = moments, pixels.shape[3]
+
+
 def _batch_moments(tape: Tape, pixels: Tensor) -> Tensor:
     """In a dense block each input is the one before and some more channels. Only those are read."""
     channels = pixels.shape[3]
-    key = pixels.untyped_storage(), pixels.storage_offset(), pixels.shape[:3], pixels.stride()
     room = max(channels, pixels.stride(2) if pixels.shape[2] > 1 else 0)
-    moments, known = tape.known.get(key, (None, 0))
+    moments, known = tape.known.get(_key(pixels), (None, 0))
     if moments is None or moments.shape[1] < channels:
         moments, known = temporary(pixels, 2, room, dtype=torch.float64), 0
     if known < channels:
         norm_moments.channel_moments(pixels[..., known:], moments[:, known:channels])
-        tape.known[key] = moments, channels
+        note_moments(tape, pixels, moments)
     return moments[:, :channels]
 
 

@@ -1,7 +1,7 @@
 """Convolutions and dense layers on a tape, with a residual, ReLU and 2 x 2 pooling."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from mlfast.graph import layouts, lowering, windows
 from mlfast.graph import operations as op
 from mlfast.graph.layouts import as_pixels
+from mlfast.graph.tape.norms import note_moments
 from mlfast.graph.tape.tape import Backward, Tape, like
 from mlfast.kernels.convolution import Problem
 from mlfast.kernels.cpu.conv import passes, staging
@@ -16,7 +17,7 @@ from mlfast.kernels.cpu.conv.strips import Source
 from mlfast.kernels.cpu.maps import with_dense_channels
 from mlfast.kernels.cpu.norm.backward import rectify
 from mlfast.kernels.cpu.recording import temporary
-from mlfast.kernels.epilogue import IDENTITY, RELU, Epilogue, Merge
+from mlfast.kernels.epilogue import IDENTITY, RELU, Epilogue, Merge, Pool
 from mlfast.ops.conv.arguments import image_shape, read_geometry
 
 _THIN = 4  # channels, up to which the kernels read planes as fast as pixels
@@ -68,30 +69,44 @@ def is_one_product(chain: op.Chain) -> bool:
     return is_simple and not chain.affines and not isinstance(chain.start, op.View)
 
 
+def _operands(
+    start: op.Convolve | op.Dense, product: _Product
+) -> tuple[Problem, Source, passes.Weight]:
+    source = staging.bare_source(as_pixels(start.input, product.axis))
+    return product.problem, source, passes.Weight(product.as_taps(start.weight))
+
+
+def _line(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else with_dense_channels(as_pixels(bias, -1))[0, 0, 0]
+
+
 def _pooled(
-    chain: op.Chain, product: _Product, destination: lowering.Destination
-) -> tuple[Tensor, Tensor]:
-    """The result, and the mask that stands for the sums, which are never stored."""
-    assert isinstance(chain.start, op.Convolve)
-    assert chain.pooling is not None
-    (input, weight, bias, *_), (*batch, rows, columns) = chain.start, product.shape
-    out = destination((*batch, rows // 2, columns // 2), product.axis)
-    pixels = as_pixels(out, product.axis)
+    start: op.Convolve | op.Dense, product: _Product, residual: Any, kind: Pool, out: Tensor
+) -> Tensor:
+    """Fill `out`. Returns the mask that stands for the sums, which are never stored."""
+    pixels, epilogue = as_pixels(out, product.axis), Epilogue(RELU, pool=kind)
     mask = temporary(out, *pixels.shape, dtype=torch.uint8)
-    residual = None if chain.residual is None else as_pixels(chain.residual, product.axis)
-    bias = None if bias is None else with_dense_channels(as_pixels(bias, -1))[0, 0, 0]
-    epilogue = Epilogue(RELU, pool=chain.pooling.kind)
-    passes.convolve(
-        product.problem,
-        staging.bare_source(as_pixels(input, product.axis)),
-        passes.Weight(product.as_taps(weight)),
-        passes.make_sink(pixels, epilogue, None, bias, residual, mask),
-    )
-    return out, mask
+    residual = None if residual is None else as_pixels(residual, product.axis)
+    sink = passes.make_sink(pixels, epilogue, None, _line(start.bias), residual, mask)
+    passes.convolve(*_operands(start, product), sink)
+    return mask
 
 
-def multiply(tape: Tape, chain: op.Chain, destination: lowering.Destination) -> Tensor:
-    """Launch a chain that `is_one_product`."""
+def _measured(tape: Tape, start: op.Convolve | op.Dense, product: _Product) -> Tensor:
+    """The sums, whose moments the norm after them will find on the tape."""
+    out = layouts.dense_temporary(product.problem.dtype, product.shape, product.axis)
+    pixels = as_pixels(out, product.axis)
+    moments = temporary(out, 2, pixels.shape[3], dtype=torch.float64)
+    sink = passes.make_sink(pixels, Epilogue(), None, _line(start.bias))
+    passes.convolve_and_measure(*_operands(start, product), sink, moments)
+    note_moments(tape, pixels, moments)
+    return out
+
+
+def multiply(
+    tape: Tape, chain: op.Chain, destination: lowering.Destination, is_measured: bool = False
+) -> Tensor:
+    """Launch a chain that `is_one_product`. It `is_measured` if a training norm follows."""
     start, residual, pooling = chain.start, chain.residual, chain.pooling
     assert not isinstance(start, op.View)
     input, weight, bias = start[:3]
@@ -99,11 +114,15 @@ def multiply(tape: Tape, chain: op.Chain, destination: lowering.Destination) -> 
     axis, read = product.axis, input
     if input.stride(axis) != 1 and input.shape[axis] > _THIN:  # once, for both passes
         layouts.copy(input, read := like(input, axis))
-    chain = chain._replace(start=start._replace(input=read))
-    if pooling is None:
-        out = lowering.lower(chain, destination)
+    start = start._replace(input=read)
+    if pooling is not None:
+        *batch, rows, columns = product.shape
+        out = destination((*batch, rows // 2, columns // 2), axis)
+        mask = _pooled(start, product, residual, pooling.kind, out)
+    elif is_measured and not product.is_transposed:
+        out = _measured(tape, start, product)
     else:
-        out, mask = _pooled(chain, product, destination)
+        out = lowering.lower(chain._replace(start=start), destination)
 
     def gradient_of_sums(backward: Backward, gradient: Tensor, d_bias: Tensor | None) -> Source:
         pixels = with_dense_channels(as_pixels(gradient, axis))

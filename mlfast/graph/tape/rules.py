@@ -37,7 +37,8 @@ def _chain(tape: Tape, chain: op.Chain, destination: lowering.Destination) -> Te
         unpooled = lower(tape, chain._replace(pooling=None), anywhere)
         return lower(tape, chain.pooling._replace(input=unpooled), destination)
     if not isinstance(chain.start, op.View):
-        x = lower(tape, op.Chain(chain.start, chain.axis), anywhere)
+        product = op.Chain(chain.start, chain.axis)
+        x = products.multiply(tape, product, anywhere, takes_batch_moments(chain))
     axis = chain.axis or layouts.dense_axis(x)
     *affines, last = chain.affines or [None]
     for affine in affines:

@@ -286,13 +286,17 @@ def _run(problem: Problem, source: Source, filters: Filters, sink: Sink) -> None
     )
 
 
+def _places(problem: Problem) -> int:
+    return make_grid(problem.images, *problem.out_size, tile_size(problem.kernel[0])).strips
+
+
 def _is_worth_keeping(problem: Problem) -> bool:
     return supports(problem) and problem.channels * problem.filters <= _MOST_KEPT_FILTERS
 
 
 def _algorithm(name: str, applies: Callable[[Problem], bool], is_lean: bool) -> Algorithm:
     work, pack = functools.partial(_work, is_lean), functools.partial(_pack, is_lean)
-    return Algorithm(name, applies, work, pack, _run, is_staged=True)
+    return Algorithm(name, applies, work, pack, _run, is_staged=True, places=_places)
 
 
 FORWARD = _algorithm("Winograd", _is_worth_keeping, is_lean=False)
