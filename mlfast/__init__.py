@@ -11,11 +11,21 @@ from mlfast.training import EarlyStopping, History, Trainer, select, split
 
 if TYPE_CHECKING:
     from mlfast import preprocessing
-    from mlfast.estimators import PCA, BernoulliRBM, KernelPCA, MLPClassifier, MLPRegressor
+    from mlfast.estimators import (
+        PCA,
+        TSNE,
+        UMAP,
+        BernoulliRBM,
+        KernelPCA,
+        MLPClassifier,
+        MLPRegressor,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
     "PCA",
+    "TSNE",
+    "UMAP",
     "BernoulliRBM",
     "EarlyStopping",
     "History",

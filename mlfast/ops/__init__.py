@@ -5,6 +5,7 @@ from mlfast.ops.covariance import covariance
 from mlfast.ops.eigh import eigh, eigh_ex, eigvalsh
 from mlfast.ops.linear import linear_relu
 from mlfast.ops.matrix_functions import clamp_eigenvalues, expm, invsqrtm, logm, sqrtm
+from mlfast.ops.neighbors import nearest_neighbors
 from mlfast.ops.norm.functional import batch_norm
 from mlfast.ops.pca import pca
 from mlfast.ops.polar import polar
@@ -30,6 +31,7 @@ __all__ = [
     "invsqrtm",
     "linear_relu",
     "logm",
+    "nearest_neighbors",
     "pca",
     "polar",
     "sqrtm",

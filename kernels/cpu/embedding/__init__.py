@@ -1,0 +1,1 @@
+"""The steps of t-SNE and UMAP, in float32. No result depends on the thread count."""

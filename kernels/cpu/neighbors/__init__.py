@@ -1,0 +1,1 @@
+"""Nearest neighbours: a 16-bit product proposes, and float64 decides."""

@@ -1,0 +1,90 @@
+"""The search of dense tables: which way to take, and how much an approximate one may skip."""
+
+import numpy as np
+from torch import Tensor
+
+from mlfast.kernels.cpu.neighbors.cells import Cells, assign, build_cells, cell_count, no_labels
+from mlfast.kernels.cpu.neighbors.copies import find_copies
+from mlfast.kernels.cpu.neighbors.ranking import Found, new_found
+from mlfast.kernels.cpu.neighbors.rows import Rows, read_rows
+from mlfast.kernels.cpu.neighbors.sweep import sweep
+from mlfast.kernels.cpu.neighbors.visits import EXACT, visit
+
+_FEWEST_ROWS, _FEWEST_QUERIES_PER_CELL = 3000, 6  # that repay the building of cells
+_FEWEST_ROWS_TO_GUESS = 12_000  # below, measuring the recall takes longer than it saves
+_PROBES = 400
+_RECALL = 0.965  # on the probes, which is three standard errors above 0.95
+_BISECTIONS = 4
+_LEAST_SHARE = -0.2
+
+
+def _worth_ranking(rows: Rows, fingerprints: np.ndarray, places: int) -> np.ndarray:
+    """The finite rows, without the copies that could never get a place but would tie for each."""
+    is_useful = find_copies(rows.values.numpy(), fingerprints).earlier < places
+    return np.flatnonzero(is_useful & ~np.isnan(rows.factors.numpy()))
+
+
+def _search_cells(
+    queries: Rows, rows: Rows, fingerprints: np.ndarray, places: int, found: Found
+) -> None:
+    members, everyone = _worth_ranking(rows, fingerprints, places), np.arange(len(queries.ids))
+    if len(members) == 0:
+        sweep(queries, rows, 1, places, found)
+        return
+    cells, labels = build_cells(rows, members)
+    if queries is not rows or len(members) < len(everyone):
+        labels = no_labels(queries)
+        for _ in range(2):  # the first look is from afar
+            assign(queries, everyone, cells.centres, labels)
+    visit(cells, queries, everyone, labels, places, found)
+
+
+def nearest(x: Tensor, queries: Tensor | None, k: int, is_cosine: bool) -> tuple[Tensor, Tensor]:
+    """x: (problems, n, d). queries: (problems, m, d), or None for each row among the others."""
+    (problems, n, _), m = x.shape, (x if queries is None else queries).shape[1]
+    found, places = new_found(x, problems * m, k), k + (queries is None)
+    has_cells = n >= _FEWEST_ROWS and m >= _FEWEST_QUERIES_PER_CELL * cell_count(n)
+    for part in [slice(i, i + 1) for i in range(problems)] if has_cells else [slice(0, problems)]:
+        rows, fingerprints = read_rows(x[part].flatten(0, 1), is_cosine)
+        asked = rows if queries is None else read_rows(queries[part].flatten(0, 1), is_cosine)[0]
+        if has_cells:
+            own = Found(*(result[part.start * m : part.stop * m] for result in found))
+            _search_cells(asked, rows, fingerprints, places, own)
+        else:
+            sweep(asked, rows, problems, places, found)
+    return found.distances.view(problems, m, k), found.indices.view(problems, m, k)
+
+
+def _least_share(cells: Cells, labels: np.ndarray, places: int, found: Found) -> float:
+    """Of each neighbourhood's radius, at which a sample of the rows still finds enough of it."""
+    probes = np.random.default_rng(0).choice(len(labels), _PROBES, replace=False)
+
+    def distances(share: float) -> np.ndarray:
+        visit(cells, cells.rows, probes, labels, places, found, share)
+        return found.distances.numpy()[probes]
+
+    radii, too_low, enough = distances(EXACT)[:, -1:], _LEAST_SHARE, EXACT
+    for _ in range(_BISECTIONS):
+        share = (too_low + enough) / 2
+        is_enough = (distances(share) <= radii).mean() >= _RECALL
+        too_low, enough = (too_low, share) if is_enough else (share, enough)
+    return enough
+
+
+def neighbourhoods(table: Tensor, k: int, is_cosine: bool) -> tuple[np.ndarray, Found]:
+    """At least 95% of the k nearest others of each finite row.
+
+    Returns an order of the rows in which neighbours lie close in memory, and what was found for
+    the table in that order.
+    """
+    n, rows = len(table), read_rows(table, is_cosine)[0]
+    found, everyone = new_found(table, n, k), np.arange(n)
+    if n < _FEWEST_ROWS:
+        sweep(rows, rows, 1, k + 1, found)
+        return everyone, found
+    cells, labels = build_cells(rows, everyone)
+    order = cells.rows.ids.numpy()
+    cells, labels = cells._replace(rows=cells.rows._replace(ids=rows.ids)), labels[order]
+    share = EXACT if n < _FEWEST_ROWS_TO_GUESS else _least_share(cells, labels, k + 1, found)
+    visit(cells, cells.rows, everyone, labels, k + 1, found, share)
+    return order, found

@@ -1,0 +1,85 @@
+"""Compares each query with every row. It prepares nothing, which suits few rows or few queries."""
+
+import math
+
+import torch
+
+from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.memory import ceil_div
+from mlfast.kernels.cpu.neighbors.directions import (
+    Packed,
+    move_origin,
+    pack,
+    packed_scratch,
+    panels_of,
+)
+from mlfast.kernels.cpu.neighbors.ranking import Found, report
+from mlfast.kernels.cpu.neighbors.shortlist import begin, settle
+from mlfast.kernels.cpu.neighbors.rows import Rows, between
+from mlfast.kernels.cpu.neighbors.scan import RUN, Scanner, block_size, scan, scanner_scratch
+from mlfast.kernels.cpu.threads import launch
+
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+@jit
+def _scan_run(scanner: Scanner, queries: Rows, rows: Rows, start: int, room: Packed) -> None:
+    run = between(rows, start, start + RUN)
+    packed = panels_of(room, 0, len(run.ids))
+    for index in range(len(run.ids)):
+        if not math.isnan(run.factors[index]):
+            move_origin(scanner.frame, run, index)
+            pack(scanner.frame, run, packed)
+            scan(scanner, queries, len(queries.ids), rows, start, packed)
+            break
+
+
+@jit
+def _sweep_block(
+    task: int,
+    all_queries: Rows,
+    all_rows: Rows,
+    sizes: tuple[int, int, int],
+    found: Found,
+    scanner: Scanner,
+    packed: Packed,
+) -> None:
+    (m, n, stride), size = sizes, len(scanner.chosen)
+    problem, block = divmod(task, ceil_div(m, size))
+    first = problem * m + block * size
+    queries = between(all_queries, first, min(first + size, (problem + 1) * m))
+    rows = between(all_rows, problem * n, (problem + 1) * n)
+    for query in range(len(queries.ids)):
+        begin(scanner.lists, query)
+        scanner.chosen[query] = query
+    runs = ceil_div(n, RUN)
+    for turn in range(runs):
+        _scan_run(scanner, queries, rows, turn * stride % runs * RUN, packed)
+    for query in range(len(queries.ids)):
+        settle(scanner.lists, queries, query, rows)
+        own = block * size + query
+        report(scanner.lists.ranking, query, rows.is_cosine, found, first + query, own)
+
+
+def _scattering_stride(runs: int) -> int:
+    """In their own order, sorted rows could each be nearer than all before them."""
+    return next(s for s in range(round(runs * _GOLDEN), runs + 1) if math.gcd(s, runs) == 1)
+
+
+def sweep(queries: Rows, rows: Rows, problems: int, places: int, found: Found) -> None:
+    """Both tables hold the rows of all problems in turn."""
+    m, n, d = len(queries.ids) // problems, len(rows.ids) // problems, rows.values.shape[1]
+    rows = rows._replace(ids=rows.ids % n) if problems > 1 else rows
+    blocks = max(ceil_div(m, block_size(places, n * d)), torch.get_num_threads() // problems)
+    size = ceil_div(m, blocks)
+    launch(
+        _sweep_block,
+        queries,
+        rows,
+        (m, n, _scattering_stride(ceil_div(n, RUN))),
+        found,
+        scanner_scratch(size, places, d),
+        packed_scratch(min(n, RUN), d),
+        tasks=problems * ceil_div(m, size),
+        cost=size * (n * d // 8 + 500 * places),
+    )
