@@ -4,13 +4,14 @@ A map is an (n, width) float32 matrix, whose width is a power of two. Columns be
 hold zeros, which no force changes. The width is a `Constant`, so each compiles kernels of its own.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from numba.core import cgutils, types
 
 from mlfast.kernels.cpu.compiler.jit import ConstantType, jit
 from mlfast.kernels.cpu.compiler.primitive import Lowering, primitive
-from mlfast.kernels.cpu.simd import Vector, VectorType, maximum, minimum, shuffle
+from mlfast.kernels.cpu.simd import Vector, VectorType, coerce, maximum, minimum, shuffle
 from mlfast.kernels.cpu.view import Layout, View, ViewType, vectors
 
 LANES = 16
@@ -76,25 +77,39 @@ def gather(points: ViewType, _: ViewType) -> Lowering:
     return VectorType(points.scalar, LANES * width), emit
 
 
+def _scatter(accumulates: bool) -> Callable[..., None]:
+    @primitive
+    def write(points: ViewType, _: ViewType, bundle: VectorType) -> Lowering:
+        width = bundle.lanes // LANES
+
+        def emit(context: Any, builder: Any, table: Any, indices: Any, value: Any) -> None:
+            rows = _pick(builder, value, (i % width * LANES + i // width for i in range(bundle.lanes)))
+            for lane, address in enumerate(_addresses(context, builder, points, table, indices)):
+                point = _pick(builder, rows, range(lane * width, (lane + 1) * width))
+                if accumulates:
+                    point = builder.fadd(builder.load(address, align=4), point)
+                builder.store(point, address, align=4)
+
+        return types.none, emit
+
+    return write
+
+
+#: `scatter(points, indices, bundle)` is the inverse of `gather`, and `add_at` adds in its place.
+scatter, add_at = _scatter(False), _scatter(True)
+
+
 @primitive
-def scatter(points: ViewType, _: ViewType, bundle: VectorType) -> Lowering:
-    """The inverse of `gather`. Of equal indices, the last wins."""
+def repeated(points: ViewType, _: types.Integer) -> Lowering:
+    """`repeated(points, index)` has that point in each lane. Loads broadcast at no cost."""
+    width, lanes = points.element.lanes, VectorType(points.scalar, LANES)
 
-    def emit(context: Any, builder: Any, table: Any, indices: Any, value: Any) -> None:
-        for lane, address in enumerate(_addresses(context, builder, points, table, indices)):
-            point = _pick(builder, value, range(lane, bundle.lanes, LANES))
-            builder.store(point, address, align=4)
+    def emit(context: Any, builder: Any, view: Any, index: Any) -> Any:
+        start = builder.gep(Layout.unpack(builder, view).data, [builder.mul(index, index.type(width))])
+        values = (builder.load(builder.gep(start, [index.type(axis)])) for axis in range(width))
+        return _joined(builder, [coerce(context, builder, v, points.scalar, lanes) for v in values])
 
-    return types.none, emit
-
-
-@primitive
-def repeated(point: VectorType) -> Lowering:
-    """The bundle that has this point in each lane."""
-    count = LANES * point.lanes
-    return VectorType(point.scalar, count), lambda _, builder, value: _pick(
-        builder, value, (index // LANES for index in range(count))
-    )
+    return VectorType(points.scalar, LANES * width), emit
 
 
 @primitive

@@ -35,12 +35,13 @@ from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.recording import Recording
 from mlfast.kernels.cpu.simd import Vector, broadcast, lane_numbers, maximum, sum_lanes, where
 from mlfast.kernels.cpu.threads import launch
-from mlfast.kernels.cpu.view import View
+from mlfast.kernels.cpu.view import View, prefetch
 
 _MOMENTUM = 0.8
 _GAIN_RISE, _GAIN_DECAY, _LEAST_GAIN = 0.2, 0.8, 0.01
 _LONGEST_STEP = 5.0  # along each axis, so that no point is flung out of the picture
 _VECTORS_PER_TASK = 1024
+_AHEAD = 1024  # edges, which stream from memory in each step
 _TINY = 1e-30
 
 
@@ -56,6 +57,8 @@ class _Motion(NamedTuple):
 
 @jit
 def _bundle_of_edges(edges: Edges, edge: int, end: int, points: View) -> tuple[Vector, Vector]:
+    prefetch(edges.weights[edge + _AHEAD :])
+    prefetch(edges.ends[edge + _AHEAD :])
     weights = where(lane_numbers(LANES) < end - edge, as_lanes(edges.weights[edge:])[0], 0)
     return gather(points, edges.ends[edge:]), weights
 
@@ -65,7 +68,7 @@ def _attract_rows(task: int, edges: Edges, matrix: View, width: Any, pulls: View
     points, ones = as_points(matrix, width), broadcast(1, as_lanes(edges.weights))
     first, last = rows_of(edges, task)
     for row in range(first, last):
-        own, end = repeated(points[row]), edges.starts[row + 1]
+        own, end = repeated(points, row), edges.starts[row + 1]
         pull = broadcast(0, own)
         for edge in range(edges.starts[row], end, LANES):
             others, weights = _bundle_of_edges(edges, edge, end, points)
@@ -80,7 +83,7 @@ def _diverge_rows(
     points, ones = as_points(matrix, width), broadcast(1, as_lanes(edges.weights))
     (first, last), total = rows_of(edges, task), broadcast(0, ones)
     for row in range(first, last):
-        own, end = repeated(points[row]), edges.starts[row + 1]
+        own, end = repeated(points, row), edges.starts[row + 1]
         for edge in range(edges.starts[row], end, LANES):
             others, weights = _bundle_of_edges(edges, edge, end, points)
             surprise = power * log(squares_plus(own - others, ones))

@@ -1,12 +1,11 @@
 """UMAP's stochastic layout (McInnes, Healy and Melville, 2018), in an order that no thread changes.
 
-Two points at distance r are alike by 1 / (1 + a r^2b). In each epoch, an edge of weight w comes up
-w times on average. It then pulls its ends together, and random points push its start away.
-
-A lane follows one vertex through its edges, and sees the other vertices where they were when the
-epoch began. The graph is symmetric, so a vertex takes both pulls of each pair of edges itself.
+Two points at distance r are alike by 1 / (1 + a r^2b). In an epoch, each direction of an edge of
+weight w comes up w times on average. It pulls its two ends together, and random points then push
+its start away. Those are seen where they were when the epoch began.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ import torch
 from mlfast.kernels.cpu.compiler.jit import Constant, jit
 from mlfast.kernels.cpu.embedding.bundles import (
     LANES,
+    add_at,
     as_bundles,
     as_lanes,
     as_points,
@@ -22,16 +22,22 @@ from mlfast.kernels.cpu.embedding.bundles import (
     gather,
     padded_width,
     scaled,
-    scatter,
     squares_plus,
 )
-from mlfast.kernels.cpu.embedding.edges import Edges
-from mlfast.kernels.cpu.functions import exp, log
+from mlfast.kernels.cpu.embedding.tournament import Matches, deal
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div
 from mlfast.kernels.cpu.random import draw_noise
 from mlfast.kernels.cpu.recording import Recording
-from mlfast.kernels.cpu.simd import Vector, broadcast, where
+from mlfast.kernels.cpu.simd import (
+    Vector,
+    as_floats,
+    as_integers,
+    broadcast,
+    convert,
+    lane_numbers,
+    where,
+)
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, vectors
 from mlfast.kernels.gibbs_noise import DRAW, NOISE_BITS
@@ -39,8 +45,9 @@ from mlfast.kernels.gibbs_noise import DRAW, NOISE_BITS
 _LONGEST_STEP = 4.0  # along each axis, at a learning rate of 1
 _SOFTENING = 1e-3  # of the push, at a squared distance of 0
 _TINY = 1e-12
-_BUNDLES_PER_TASK = 4
-_WINDOW = 2048  # vertices that lie near each other in memory, and are bundled by their degree
+_BUNDLES_PER_TASK = 1024
+_GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread the bundles' turns evenly
+_MANTISSA, _ONE = 1 << 23, 127 << 23  # of float32, as bits
 
 
 class Forces(NamedTuple):
@@ -55,136 +62,131 @@ class Forces(NamedTuple):
 
 
 class _State(NamedTuple):
-    points: View
-    moved: View  # where they are at the end of the epoch
-    crowd: View  # (bundles, width * LANES): `points` in a random order
-    shuffle: View  # int32: that order, which starts elsewhere in each epoch
-    order: View  # (bundles * LANES,) int32: the vertices that move together
+    points: View  # in a random order
+    crowd: View  # (bundles, width * LANES): a copy of them
+    circle: View  # int32: 0, 1, ..., n - 1, 0, 1, ...
     epoch: View  # (1,) int64
 
 
-class _Work(NamedTuple):
-    partners: View  # (most edges, LANES) int32: each lane's due edges
-    counts: View  # (LANES,) int32
-    noise: View  # (DRAW,) int32
-
-
 @jit
-def _shuffle_crowd(task: int, state: _State, width: Any) -> None:
+def _copy_crowd(task: int, state: _State, width: Any) -> None:
+    """Each epoch starts at another point, so that a lane meets them all."""
     crowd, points = as_bundles(state.crowd, width), as_points(state.points, width)
-    for bundle in range(task * _WINDOW, min((task + 1) * _WINDOW, len(crowd))):
-        crowd[bundle] = gather(points, state.shuffle[bundle * LANES + state.epoch[0] % LANES :])
+    for bundle in range(task * _BUNDLES_PER_TASK, min((task + 1) * _BUNDLES_PER_TASK, len(crowd))):
+        crowd[bundle] = gather(points, state.circle[bundle * LANES + state.epoch[0] % LANES :])
 
 
 @jit
-def _list_partners(edges: Edges, vertices: View, epoch: int, work: _Work) -> int:
-    """An edge is due when the epochs times its weight pass an integer. Returns the most due."""
-    most = 0
-    for lane in range(LANES):
-        count, partners = 0, work.partners[:, lane]
-        for edge in range(edges.starts[vertices[lane]], edges.starts[vertices[lane] + 1]):
-            partners[count], weight = edges.ends[edge], edges.weights[edge]
-            count += int(weight * (epoch + 1)) - int(weight * epoch)
-        work.counts[lane], most = count, max(most, count)
-    return most
+def _rough_power(x: Vector, b: float, log_a: float) -> Vector:
+    """a x^b within 1%, which the sampling's noise drowns, at a quarter of the cost of exp and log.
+
+    The bits of a float are its binary logarithm, but for a bulge between powers of two.
+    """
+    bits = as_integers(x)
+    part = as_floats(bits & _MANTISSA - 1 | _ONE) - 1
+    logarithm = convert(bits - _ONE, x) * (1 / _MANTISSA) + 0.3466 * part * (1 - part)
+    bits = convert(clipped(logarithm * b + log_a, 100) * _MANTISSA, np.int32) + _ONE
+    part = as_floats(bits & _MANTISSA - 1 | _ONE) - 1
+    return as_floats(bits - convert(0.3398 * _MANTISSA * part * (1 - part), np.int32))
 
 
 @jit
-def _closeness(offset: Vector, forces: Forces, like: Vector) -> tuple[Vector, Vector]:
-    """r², and a r^2b."""
-    square = squares_plus(offset, broadcast(_TINY, like))
-    return square, forces.a * exp(forces.b * log(square))
+def _pull(offset: Vector, forces: Forces, log_a: float, tiny: Vector) -> Vector:
+    square = squares_plus(offset, tiny)
+    power = _rough_power(square, forces.b, log_a)
+    return clipped(scaled(offset, -2 * forces.b * power / (square + square * power)), _LONGEST_STEP)
 
 
 @jit
-def _pull(offset: Vector, forces: Forces, like: Vector) -> Vector:
-    square, power = _closeness(offset, forces, like)
-    return clipped(scaled(offset, -2 * forces.b * power / (square * (1 + power))), _LONGEST_STEP)
-
-
-@jit
-def _push(offset: Vector, forces: Forces, like: Vector) -> Vector:
-    square, power = _closeness(offset, forces, like)
+def _push(offset: Vector, forces: Forces, log_a: float, tiny: Vector) -> Vector:
+    square = squares_plus(offset, tiny)
+    power = _rough_power(square, forces.b, log_a)
     strength = 2 * forces.b * forces.repulsion / ((_SOFTENING + square) * (1 + power))
     return clipped(scaled(offset, strength), _LONGEST_STEP)
 
 
 @jit
-def _move_bundles(
+def _list_due(matches: Matches, match: int, epoch: int, due: View) -> int:
+    """Twice a bundle and a direction, for each whose epochs times weight pass an integer."""
+    count = 0
+    for direction in range(2):
+        for bundle in range(matches.starts[match], matches.starts[match + 1]):
+            due[count], weight = 2 * bundle + direction, matches.weights[bundle]
+            before = weight * epoch + bundle * _GOLDEN + direction / 2
+            count += int(before + weight) > int(before)
+    return count
+
+
+@jit
+def _play_match(
     task: int,
-    edges: Edges,
+    first: int,
+    matches: Matches,
     state: _State,
     width: Any,
     forces: Forces,
     seed: tuple[int, int],
-    work: _Work,
+    due: View,
+    noise: View,
 ) -> None:
     points, crowd = as_points(state.points, width), as_bundles(state.crowd, width)
-    epoch, drawn = state.epoch[0], 0
-    rate = broadcast(forces.learning_rate * (1 - epoch / forces.epochs), as_lanes(edges.weights))
-    for bundle in range(task * _BUNDLES_PER_TASK, min((task + 1) * _BUNDLES_PER_TASK, len(crowd))):
-        vertices = state.order[bundle * LANES :]
-        own = gather(points, vertices)
-        for turn in range(_list_partners(edges, vertices, epoch, work)):
-            rates = where(as_lanes(work.counts)[0] > turn, rate, 0)
-            partner = gather(points, work.partners[turn])
-            own += scaled(_pull(own - partner, forces, rate), rates)
-            step = _pull(own - partner, forces, rate)
-            for _ in range(forces.negative_samples):
-                draw, unit = divmod(drawn, DRAW)
-                if unit == 0:
-                    vectors(work.noise, DRAW)[0] = draw_noise(seed, task, epoch, draw)
-                others = crowd[work.noise[unit] * len(crowd) >> NOISE_BITS]
-                step, drawn = step + _push(own - others, forces, rate), drawn + 1
-            own += scaled(step, rates)
-        scatter(as_points(state.moved, width), vertices, own)
+    match, epoch, drawn, log_a = first + task, state.epoch[0], 0, math.log2(forces.a)
+    tiny = broadcast(_TINY, as_lanes(matches.weights))
+    rate = broadcast(forces.learning_rate * (1 - epoch / forces.epochs), tiny)
+    for turn in range(_list_due(matches, match, epoch, due)):
+        bundle, direction = due[turn] >> 1, due[turn] & 1
+        heads, tails = matches.ends[bundle, direction], matches.ends[bundle, 1 - direction]
+        rates = where(lane_numbers(LANES) < matches.counts[bundle], rate, 0)
+        own = gather(points, heads)
+        step = _pull(own - gather(points, tails), forces, log_a, tiny)
+        add_at(points, tails, -scaled(step, rates))
+        own += scaled(step, rates)
+        for _ in range(forces.negative_samples):
+            if drawn % DRAW == 0:
+                vectors(noise, DRAW)[0] = draw_noise(seed, match, epoch, drawn // DRAW)
+            others = crowd[noise[drawn % DRAW] * len(crowd) >> NOISE_BITS]
+            step, drawn = step + _push(own - others, forces, log_a, tiny), drawn + 1
+        add_at(points, heads, scaled(step, rates))
 
 
 class Layout:
-    """A map that moves an epoch at a time. `edges` is symmetric, with weights of at most 1."""
+    """A map that moves an epoch at a time. `graph` is a symmetric COO matrix of weights up to 1."""
 
     def __init__(
-        self, edges: Edges, start: np.ndarray, forces: Forces, random: np.random.Generator
+        self, graph: Any, start: np.ndarray, forces: Forces, random: np.random.Generator
     ) -> None:
         n, self._dimensions = start.shape
         width, bundles = padded_width(self._dimensions), ceil_div(n, LANES)
-        starts = edges.starts.numpy()
-        degrees = np.diff(np.append(0, edges.weights.numpy().cumsum(dtype=np.float64))[starts])
-        order = np.lexsort((degrees, np.arange(n) // _WINDOW))
-        parts = (
-            *np.zeros((2, n, width), np.float32),
-            np.zeros((bundles, width * LANES), np.float32),
-            np.resize(random.permutation(n), (bundles + 1) * LANES).astype(np.int32),
-            np.pad(order, (0, bundles * LANES - n), "edge").astype(np.int32),
-            np.zeros(1, np.int64),
+        self._seats, once = random.permutation(n).astype(np.int32), np.flatnonzero(graph.row < graph.col)
+        ends = np.stack((self._seats[graph.row[once]], self._seats[graph.col[once]]))
+        matches, rounds = deal(n, ends, graph.data[once])
+        self._state = state = _State(
+            matches.weights.new_zeros(n, width),
+            matches.weights.new_zeros(bundles, width * LANES),
+            torch.from_numpy(np.arange((bundles + 1) * LANES, dtype=np.int32) % n),
+            matches.starts.new_zeros(1),
         )
-        state = _State(*map(torch.from_numpy, parts))
-        state.points.numpy()[:, : self._dimensions] = start
-        work = _Work(
-            Scratch(torch.int32, (int(np.diff(starts).max()) + 1, LANES)),
-            Scratch(torch.int32, (LANES,)),
-            Scratch(torch.int32, (DRAW,)),
-        )
+        state.points.numpy()[self._seats, : self._dimensions] = start
         seed = tuple(random.integers(1 << 32, size=2).tolist())
-        tasks = ceil_div(bundles, _BUNDLES_PER_TASK)
-        cost = int(degrees.sum()) // tasks * 10 * (2 + forces.negative_samples) * width
+        longest = int(matches.starts.diff().max())
+        scratch = Scratch(torch.int64, (2 * longest + 1,)), Scratch(torch.int32, (DRAW,))
+        cost = 100 * (2 + forces.negative_samples) * width * longest
 
-        def epoch(state: _State) -> None:
-            windows = ceil_div(bundles, _WINDOW)
-            launch(_shuffle_crowd, state, Constant(width), tasks=windows, cost=100 * _WINDOW)
-            arguments = edges, state, Constant(width), forces, seed, work
-            launch(_move_bundles, *arguments, tasks=tasks, cost=cost)
+        def epoch() -> None:
+            tasks = ceil_div(bundles, _BUNDLES_PER_TASK)
+            launch(_copy_crowd, state, Constant(width), tasks=tasks, cost=100 * _BUNDLES_PER_TASK)
+            for games in rounds:
+                arguments = games.start, matches, state, Constant(width), forces, seed, *scratch
+                launch(_play_match, *arguments, tasks=len(games), cost=cost)
 
-        self._states = state, state._replace(points=state.moved, moved=state.points)
-        self._epochs = [Recording(epoch, state) for state in self._states]
-        self._count = state.epoch.numpy()
+        self._epoch, self._count = Recording(epoch), state.epoch.numpy()
 
     def advance(self) -> None:
         """Run the next epoch."""
-        self._epochs[self._count[0] % 2]()
+        self._epoch()
         self._count += 1
 
     @property
     def positions(self) -> np.ndarray:
-        """The map."""
-        return self._states[self._count[0] % 2].points.numpy()[:, : self._dimensions]
+        """A copy of the map."""
+        return self._state.points.numpy()[self._seats, : self._dimensions]

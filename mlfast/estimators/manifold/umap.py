@@ -14,7 +14,6 @@ from mlfast.estimators.manifold.base import Map
 from mlfast.estimators.manifold.points import Distinct
 from mlfast.estimators.manifold.starts import principal_components, spectral_layout
 from mlfast.kernels.cpu.embedding.affinities import memberships
-from mlfast.kernels.cpu.embedding.edges import Edges
 from mlfast.kernels.cpu.embedding.sampling import Forces, Layout
 from mlfast.ops.checks import check_fits
 from mlfast.sklearn_internals import Interval, StrOptions
@@ -181,7 +180,7 @@ class UMAP(Map):
             epochs,
         )
         layout = Layout(
-            Edges.of(graph), self._start(distinct, order, graph, random), forces, random
+            pairs, self._start(distinct, order, graph, random), forces, random
         )
         for _ in range(epochs):
             layout.advance()
