@@ -83,7 +83,9 @@ def _scatter(accumulates: bool) -> Callable[..., None]:
         width = bundle.lanes // LANES
 
         def emit(context: Any, builder: Any, table: Any, indices: Any, value: Any) -> None:
-            rows = _pick(builder, value, (i % width * LANES + i // width for i in range(bundle.lanes)))
+            rows = _pick(
+                builder, value, (i % width * LANES + i // width for i in range(bundle.lanes))
+            )
             for lane, address in enumerate(_addresses(context, builder, points, table, indices)):
                 point = _pick(builder, rows, range(lane * width, (lane + 1) * width))
                 if accumulates:
@@ -105,7 +107,9 @@ def repeated(points: ViewType, _: types.Integer) -> Lowering:
     width, lanes = points.element.lanes, VectorType(points.scalar, LANES)
 
     def emit(context: Any, builder: Any, view: Any, index: Any) -> Any:
-        start = builder.gep(Layout.unpack(builder, view).data, [builder.mul(index, index.type(width))])
+        start = builder.gep(
+            Layout.unpack(builder, view).data, [builder.mul(index, index.type(width))]
+        )
         values = (builder.load(builder.gep(start, [index.type(axis)])) for axis in range(width))
         return _joined(builder, [coerce(context, builder, v, points.scalar, lanes) for v in values])
 

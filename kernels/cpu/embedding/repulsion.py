@@ -24,7 +24,16 @@ from mlfast.kernels.cpu.embedding.student import similarity
 from mlfast.kernels.cpu.embedding.tree import Tree
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div
-from mlfast.kernels.cpu.simd import Vector, broadcast, lane_numbers, lowest_bit, maximum, sum_lanes, to_bits, where
+from mlfast.kernels.cpu.simd import (
+    Vector,
+    broadcast,
+    lane_numbers,
+    lowest_bit,
+    maximum,
+    sum_lanes,
+    to_bits,
+    where,
+)
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, vectors
 

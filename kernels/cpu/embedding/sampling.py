@@ -157,7 +157,10 @@ class Layout:
     ) -> None:
         n, self._dimensions = start.shape
         width, bundles = padded_width(self._dimensions), ceil_div(n, LANES)
-        self._seats, once = random.permutation(n).astype(np.int32), np.flatnonzero(graph.row < graph.col)
+        self._seats, once = (
+            random.permutation(n).astype(np.int32),
+            np.flatnonzero(graph.row < graph.col),
+        )
         ends = np.stack((self._seats[graph.row[once]], self._seats[graph.col[once]]))
         matches, rounds = deal(n, ends, graph.data[once])
         self._state = state = _State(

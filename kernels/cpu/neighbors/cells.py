@@ -22,7 +22,7 @@ from mlfast.kernels.cpu.neighbors.directions import (
     PER_PRODUCT,
     Frame,
     Packed,
-    aim_group,
+    aim,
     cosine_error,
     frame_scratch,
     move_origin,
@@ -45,7 +45,8 @@ from mlfast.kernels.cpu.simd import (
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, store_part, vectors
 
-_ROUNDS = 2
+_ROUNDS, _SAMPLED_PER_CELL = 3, 40  # of k-means
+_MOST_VISITED = 0.8  # of the rows, beyond which one cell for all is faster
 _ASSIGNED_AT_ONCE = 1024
 _SMALLEST_CELL = 96  # on average: each query is aimed anew at each cell that it visits
 
@@ -59,6 +60,7 @@ class Cells(NamedTuple):
     packed: Packed  # each cell from its centre, starting on a panel of its own
     first_panels: View  # (cells + 1,)
     reach: View  # (cells, padded cells) float64: how far cell i's rows go towards centre j
+    spans: View  # the same shape: the distances between centres
 
 
 class Compass(NamedTuple):
@@ -91,7 +93,7 @@ def stand_at(frame: Frame, compass: Compass, centres: Rows, cell: int) -> None:
 @subroutine
 def take_bearings(frame: Frame, compass: Compass, rows: Rows, indices: View) -> None:
     """Prepare `advance` for a group of rows."""
-    aim_group(frame, rows, indices)
+    aim(frame, rows, indices)
     multiply_group(frame, len(indices), compass.centres, compass.products)
 
 
@@ -163,6 +165,7 @@ def _finish_cell(cell: int, cells: Cells, frame: Frame, compass: Compass, group:
     reach, error = vectors(cells.reach[cell], PANEL), cosine_error(rows.values.shape[1])
     for panel in range(len(reach)):
         reach[panel] = -math.inf
+        vectors(cells.spans[cell], PANEL)[panel] = vectors(compass.centres.lengths, PANEL)[panel]
     for first in range(0, len(rows.ids), GROUP):
         count = min(GROUP, len(rows.ids) - first)
         for slot in range(count):
@@ -195,7 +198,7 @@ def cut_into_pieces(members: np.ndarray, labels: np.ndarray, count: int, most: i
     return Pieces(order, torch.from_numpy(np.stack((cell, *ends), 1)))
 
 
-def assign(rows: Rows, members: np.ndarray, centres: Rows, labels: np.ndarray) -> None:
+def _assign(rows: Rows, members: np.ndarray, centres: Rows, labels: np.ndarray) -> None:
     """Move these rows to their nearest centre, as seen from their present one."""
     count, d = centres.values.shape
     pieces = cut_into_pieces(members, labels, count, _ASSIGNED_AT_ONCE)
@@ -205,7 +208,7 @@ def assign(rows: Rows, members: np.ndarray, centres: Rows, labels: np.ndarray) -
     launch(_assign_piece, *arguments, tasks=tasks, cost=cost)
 
 
-def no_labels(rows: Rows) -> np.ndarray:
+def _no_labels(rows: Rows) -> np.ndarray:
     """Everything in cell 0. NumPy sorts 16 bits by radix."""
     return np.zeros(len(rows.ids), np.int16)
 
@@ -215,27 +218,30 @@ def cell_count(n: int) -> int:
     return max(1, min(math.isqrt(n), n // _SMALLEST_CELL, np.iinfo(np.int16).max))
 
 
-def _k_means(rows: Rows, members: np.ndarray) -> tuple[Rows, np.ndarray]:
-    count, d = cell_count(len(members)), rows.values.shape[1]
-    seeds = rows.take(torch.from_numpy(np.random.default_rng(0).choice(members, count, False)))
+def _k_means(rows: Rows, sample: np.ndarray, count: int) -> tuple[Rows, np.ndarray]:
+    """The centres, and each sampled row's cell."""
+    d = rows.values.shape[1]
+    seeds, labels = rows.take(torch.from_numpy(sample[:count])), _no_labels(rows)
     points = (seeds.values * seeds.factors[:, None]).to(seeds.values.dtype)
-    centres, labels = (
-        Rows(points, torch.ones_like(seeds.factors), seeds.ids, False),
-        no_labels(rows),
-    )
-    line, cost = Scratch(torch.float64, (round_up(d, STEP),)), len(members) // count * d
-    for _ in range(_ROUNDS):
-        assign(rows, members, centres, labels)
-        order, starts = _by_cell(members, labels, count)
+    centres = Rows(points, torch.ones_like(seeds.factors), seeds.ids, False)
+    line = Scratch(torch.float64, (round_up(d, STEP),))
+    for _ in range(_ROUNDS if count > 1 else 1):
+        _assign(rows, sample, centres, labels)
+        order, starts = _by_cell(sample, labels, count)
         arguments = rows, order, torch.from_numpy(starts), points, line
-        launch(_average_cell, *arguments, tasks=count, cost=cost)
-    assign(rows, members, centres, labels)
+        launch(_average_cell, *arguments, tasks=count, cost=_SAMPLED_PER_CELL * d)
     return centres, labels
 
 
-def build_cells(rows: Rows, members: np.ndarray) -> tuple[Cells, np.ndarray]:
-    """The cells of these finite rows, and each row's cell."""
-    centres, labels = _k_means(rows, members)
+def locate(rows: Rows, members: np.ndarray, centres: Rows) -> np.ndarray:
+    """The cell of each of these rows. The first look is from afar, and may miss."""
+    labels = _no_labels(rows)
+    for _ in range(2 if len(centres.ids) > 1 else 0):
+        _assign(rows, members, centres, labels)
+    return labels
+
+
+def _fill_cells(rows: Rows, members: np.ndarray, centres: Rows, labels: np.ndarray) -> Cells:
     count, d = centres.values.shape
     order, starts = _by_cell(members, labels, count)
     first_panels = _starts(-(-np.diff(starts) // PANEL))
@@ -245,8 +251,30 @@ def build_cells(rows: Rows, members: np.ndarray) -> tuple[Cells, np.ndarray]:
         temporary(rows.factors, panel_count * PANEL),
     )
     starts, first_panels = torch.from_numpy(starts), torch.from_numpy(first_panels)
-    reach = temporary(rows.factors, count, round_up(count, PANEL))
-    cells = Cells(rows.take(order), starts, centres, packed, first_panels, reach)
+    tables = temporary(rows.factors, 2, count, round_up(count, PANEL))
+    cells = Cells(rows.take(order), starts, centres, packed, first_panels, *tables)
     scratch = frame_scratch(d), compass_scratch(count, d), Scratch(torch.int64, (GROUP,))
     launch(_finish_cell, cells, *scratch, tasks=count, cost=len(members) * d // 4)
-    return cells, labels
+    return cells
+
+
+def _visited_share(cells: Cells) -> float:
+    """A guess, for a query at a centre whose neighbours are as far as the cell's first row."""
+    count, sizes = len(cells.reach), np.diff(cells.starts.numpy())
+    gaps = (cells.spans.numpy()[:, :count] - cells.reach.numpy()[:, :count].T)[sizes > 0]
+    radii = cells.packed.lengths.numpy()[cells.first_panels.numpy()[:-1][sizes > 0] * PANEL]
+    return float(
+        ((gaps <= radii[:, None]) * sizes * sizes[sizes > 0, None]).sum() / sizes.sum() ** 2
+    )
+
+
+def build_cells(rows: Rows, members: np.ndarray) -> tuple[Cells, np.ndarray]:
+    """The cells of these finite rows, and each row's cell."""
+    count = cell_count(len(members))
+    size = min(len(members), count * _SAMPLED_PER_CELL)
+    sample = np.random.default_rng(0).choice(members, size, replace=False)
+    centres, labels = _k_means(rows, sample, count)
+    if _visited_share(_fill_cells(rows, sample, centres, labels)) > _MOST_VISITED:
+        centres = _k_means(rows, sample, 1)[0]
+    labels = locate(rows, members, centres)
+    return _fill_cells(rows, members, centres, labels), labels

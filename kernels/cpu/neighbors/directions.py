@@ -23,6 +23,7 @@ from mlfast.kernels.cpu.view import View, vectors
 
 PANEL = panel_width(torch.int32)  # points
 GROUP = 24  # the directions that are multiplied at a time, whose products stay in L1
+_DEPTH = 128  # words of a panel, which then stays in L1 for a whole group
 _UNIT = 32767
 PER_PRODUCT = 1 / _UNIT**2  # turns a product of directions into a cosine
 _WORDS = STEP // 2
@@ -39,22 +40,22 @@ class Packed(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """One thread's origin, and a group of points that are seen from it."""
+    """One thread's origin, and some points that are seen from it."""
 
     origin: View  # (padded d,) float64
     offsets: View  # (GROUP, padded d) float64
-    directions: View  # (GROUP, padded d / 2) int32
-    lengths: View  # (GROUP,) float64
+    directions: View  # (slots, padded d / 2) int32
+    lengths: View  # (slots,) float64
 
 
-def frame_scratch(d: int) -> Frame:
-    """For points of d columns."""
-    padded = round_up(d, STEP)
+def frame_scratch(d: int, count: int = GROUP) -> Frame:
+    """For `count` points of d columns."""
+    padded, slots = round_up(d, STEP), round_up(count, GROUP)
     return Frame(
         Scratch(torch.float64, (padded,), is_zeroed=False),
         Scratch(torch.float64, (GROUP, padded), skew=0, is_zeroed=False),
-        Scratch(torch.int32, (GROUP, padded // 2), skew=0, is_zeroed=False),
-        Scratch(torch.float64, (GROUP,), is_zeroed=False),
+        Scratch(torch.int32, (slots, padded // 2), skew=0, is_zeroed=False),
+        Scratch(torch.float64, (slots,), is_zeroed=False),
     )
 
 
@@ -91,8 +92,7 @@ def move_origin(frame: Frame, rows: Rows, index: int) -> None:
 
 
 @jit
-def aim(frame: Frame, slot: int, rows: Rows, index: int) -> None:
-    """Put this point in a slot of the group."""
+def _stage(frame: Frame, slot: int, rows: Rows, index: int) -> None:
     origin, offset = vectors(frame.origin, STEP), vectors(frame.offsets[slot], STEP)
     row, factor, squares = rows.values[index], rows.factors[index], broadcast(0, origin)
     for step in range(len(origin)):
@@ -102,8 +102,8 @@ def aim(frame: Frame, slot: int, rows: Rows, index: int) -> None:
 
 
 @jit
-def round_directions(frame: Frame, count: int) -> None:
-    """Of the first slots. Apart from `aim`, it does not wait for each square root."""
+def _round_directions(frame: Frame, count: int) -> None:
+    """Apart from `_stage`, it does not wait for each square root."""
     for slot in range(count):
         offset, words = vectors(frame.offsets[slot], STEP), vectors(frame.directions[slot], _WORDS)
         scale = _UNIT / (frame.lengths[slot] + _SHORTEST)
@@ -111,12 +111,20 @@ def round_directions(frame: Frame, count: int) -> None:
             words[step] = _in_pairs(convert(as_integers(offset[step] * scale + _ROUNDER), np.int16))
 
 
+@jit
+def slots_from(frame: Frame, first: int) -> Frame:
+    """The frame without its first slots."""
+    return Frame(frame.origin, frame.offsets, frame.directions[first:], frame.lengths[first:])
+
+
 @subroutine
-def aim_group(frame: Frame, rows: Rows, indices: View) -> None:
-    """Fill the group with these points."""
-    for slot in range(len(indices)):
-        aim(frame, slot, rows, indices[slot])
-    round_directions(frame, len(indices))
+def aim(frame: Frame, rows: Rows, indices: View) -> None:
+    """Put these points in the frame's slots."""
+    for first in range(0, len(indices), GROUP):
+        group, count = slots_from(frame, first), min(GROUP, len(indices) - first)
+        for slot in range(count):
+            _stage(group, slot, rows, indices[first + slot])
+        _round_directions(group, count)
 
 
 @jit
@@ -128,12 +136,12 @@ def panels_of(packed: Packed, first: int, count: int) -> Packed:
 
 @subroutine
 def pack(frame: Frame, rows: Rows, packed: Packed) -> None:
-    """Write all of `rows` to `packed`. This overwrites the group."""
+    """Write all of `rows` to `packed`. This overwrites the frame's first slots."""
     for first in range(0, len(rows.ids), GROUP):
         count = min(GROUP, len(rows.ids) - first)
         for slot in range(count):
-            aim(frame, slot, rows, first + slot)
-        round_directions(frame, count)
+            _stage(frame, slot, rows, first + slot)
+        _round_directions(frame, count)
         for slot in range(count):
             index, words = first + slot, frame.directions[slot]
             packed.lengths[index] = frame.lengths[slot]
@@ -146,7 +154,8 @@ def pack(frame: Frame, rows: Rows, packed: Packed) -> None:
 
 @jit
 def multiply_group(frame: Frame, count: int, packed: Packed, products: View) -> None:
-    """Multiply the first `count` directions of the group by all of `packed`."""
+    """Multiply the first `count` directions, at most a group, by all of `packed`."""
     for panel in range(len(packed.directions)):
-        out = panels(products)[: tileable(count), panel]
-        multiply(frame.directions, panels(packed.directions[panel])[:, 0], out, False)
+        out, right = panels(products)[: tileable(count), panel], panels(packed.directions[panel])
+        for word in range(0, len(right), _DEPTH):
+            multiply(frame.directions[:, word:], right[word : word + _DEPTH, 0], out, word > 0)

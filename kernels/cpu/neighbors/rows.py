@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.memory import ceil_div
+from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import Vector, broadcast, convert, sum_each, sum_lanes
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import launch
@@ -29,7 +30,13 @@ class Rows(NamedTuple):
 
     def take(self, order: Tensor) -> "Rows":
         """These rows, in this order."""
-        return Rows(*(part.index_select(0, order) for part in self[:3]), self.is_cosine)
+        if np.array_equal(order.numpy(), np.arange(len(self.ids))):
+            return self
+        parts = (
+            torch.index_select(part, 0, order, out=temporary(part, len(order), *part.shape[1:]))
+            for part in self[:3]
+        )
+        return Rows(next(parts), next(parts), next(parts), self.is_cosine)
 
 
 @jit

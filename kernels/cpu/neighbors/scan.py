@@ -17,20 +17,22 @@ import torch
 from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.gemm.tiles import panels
 from mlfast.kernels.cpu.job import Scratch
+from mlfast.kernels.cpu.memory import round_up
 from mlfast.kernels.cpu.neighbors.directions import (
     GROUP,
     PANEL,
     PER_PRODUCT,
     Frame,
     Packed,
-    aim_group,
     cosine_error,
     frame_scratch,
     multiply_group,
+    slots_from,
 )
 from mlfast.kernels.cpu.neighbors.rows import Rows
 from mlfast.kernels.cpu.neighbors.shortlist import Shortlists, make_room, note, shortlists_scratch
 from mlfast.kernels.cpu.simd import (
+    Vector,
     broadcast,
     convert,
     lowest_bit,
@@ -40,7 +42,8 @@ from mlfast.kernels.cpu.simd import (
 )
 from mlfast.kernels.cpu.view import View, vectors
 
-RUN = min(512, 32 * PANEL)  # rows at a time
+RUN = min(512, 32 * PANEL)  # the most rows at a time
+_RUN_VALUES = 1 << 17
 _MOST_QUERIES = 384
 _MOST_PLACES = 1 << 17  # of all queries in a block
 _MOST_PRODUCTS = 1 << 37  # in a task, which Ctrl-C waits for
@@ -54,11 +57,16 @@ class Scanner(NamedTuple):
 
     frame: Frame
     lists: Shortlists
-    chosen: View  # (queries,) int64: those that the next scan is for
+    chosen: View  # (queries,) int64: which of them is in each of the frame's slots
     products: View  # (GROUP, RUN) int32
     lengths: View  # (RUN,) float32: r, in units of the longest
     halves: View  # (RUN,) float32: (1 - e) r / 2
-    masks: View  # (RUN / PANEL,) int64: which rows have passed
+
+
+@jit
+def run_length(d: int) -> int:
+    """How many rows of d columns to scan at a time, so that they stay in L2."""
+    return min(RUN, round_up(1 + _RUN_VALUES // d, PANEL))
 
 
 def block_size(places: int, values: int) -> int:
@@ -69,13 +77,12 @@ def block_size(places: int, values: int) -> int:
 def scanner_scratch(queries: int, places: int, d: int) -> Scanner:
     """For blocks of this many queries."""
     return Scanner(
-        frame_scratch(d),
+        frame_scratch(d, queries + GROUP),  # with a group to spare, for `pack`
         shortlists_scratch(queries, places),
         Scratch(torch.int64, (queries,), is_zeroed=False),
         Scratch(torch.int32, (GROUP, RUN), skew=0, is_zeroed=False),
         Scratch(torch.float32, (RUN,), is_zeroed=False),
         Scratch(torch.float32, (RUN,), is_zeroed=False),
-        Scratch(torch.int64, (RUN // PANEL,), is_zeroed=False),
     )
 
 
@@ -95,42 +102,42 @@ def _stage_lengths(scanner: Scanner, packed: Packed, kept: float) -> float:
 
 
 @jit
-def _filter(scanner: Scanner, slot: int, panel_count: int, slope: float, threshold: float) -> int:
-    """Fill `masks`, and return a bit for each panel in which a row has passed."""
-    lengths, halves, busy = panels(scanner.lengths), panels(scanner.halves), 0
-    for panel in range(panel_count):
-        products = convert(panels(scanner.products)[slot, panel], np.float32)
-        passed = to_bits(lengths[panel] * (products * slope - halves[panel]) >= threshold)
-        scanner.masks[panel] = passed
-        busy |= (passed != 0) << panel
-    return busy
+def _left_side(scanner: Scanner, slot: int, panel: int, slope: float) -> Vector:
+    products = convert(panels(scanner.products)[slot, panel], np.float32)
+    return panels(scanner.lengths)[panel] * (products * slope - panels(scanner.halves)[panel])
+
+
+@jit
+def _right_side(floor: float, limit: float, per_unit: float) -> float:
+    return (floor - limit) * per_unit * (per_unit / 2) - _UNDERFLOW
 
 
 @subroutine
 def scan(
     scanner: Scanner, queries: Rows, count: int, rows: Rows, start: int, packed: Packed
 ) -> None:
-    """For the first `count` chosen queries, and the rows from `start` on, seen from the origin."""
-    frame, lists, error = scanner.frame, scanner.lists, cosine_error(rows.values.shape[1])
+    """For the queries in the frame's first `count` slots, and the rows from `start` on."""
+    lists, error = scanner.lists, cosine_error(rows.values.shape[1])
     per_unit = _stage_lengths(scanner, packed, 1 - error)
     slack = _UNIT_ROUNDING if rows.is_cosine else 0.0
     for first in range(0, count, GROUP):
-        group = scanner.chosen[first : min(first + GROUP, count)]
-        aim_group(frame, queries, group)
-        multiply_group(frame, len(group), packed, scanner.products)
-        for slot in range(len(group)):
-            query, p = group[slot], frame.lengths[slot]
+        group = slots_from(scanner.frame, first)
+        multiply_group(group, min(GROUP, count - first), packed, scanner.products)
+        for slot in range(min(GROUP, count - first)):
+            query, p = scanner.chosen[first + slot], group.lengths[slot]
             slope = PER_PRODUCT * (p * per_unit if p * per_unit < _FARTHEST else _FARTHEST)
-            least = ((1 - error) * p * p - slack - lists.limits[query]) * per_unit * per_unit / 2
-            busy = _filter(scanner, slot, len(packed.directions), slope, least - _UNDERFLOW)
+            floor, busy = (1 - error) * p * p - slack, 0
+            least = _right_side(floor, lists.limits[query], per_unit)
+            for panel in range(len(packed.directions)):
+                busy |= (to_bits(_left_side(scanner, slot, panel, slope) >= least) != 0) << panel
             while busy != 0:
-                panel = lowest_bit(busy)
-                passed = scanner.masks[panel]
-                row = panel * PANEL + lowest_bit(passed)
-                scanner.masks[panel] = passed = passed & passed - 1
-                busy ^= (passed == 0) << panel
-                r = packed.lengths[row]
-                square = p * p + r * r - 2 * PER_PRODUCT * p * r * scanner.products[slot, row]
-                doubt = error * (p * p + r * r) + slack
-                if note(lists, query, start + row, square - doubt, square + doubt):
-                    make_room(lists, queries, query, rows)
+                panel, busy = lowest_bit(busy), busy & busy - 1
+                passed = to_bits(_left_side(scanner, slot, panel, slope) >= least)
+                while passed != 0:
+                    row, passed = panel * PANEL + lowest_bit(passed), passed & passed - 1
+                    r = packed.lengths[row]
+                    square = p * p + r * r - 2 * PER_PRODUCT * p * r * scanner.products[slot, row]
+                    doubt = error * (p * p + r * r) + slack
+                    if note(lists, query, start + row, square - doubt, square + doubt):
+                        make_room(lists, queries, query, rows)
+                least = _right_side(floor, lists.limits[query], per_unit)

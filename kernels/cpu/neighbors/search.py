@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from mlfast.kernels.cpu.neighbors.cells import Cells, assign, build_cells, cell_count, no_labels
+from mlfast.kernels.cpu.neighbors.cells import Cells, build_cells, cell_count, locate
 from mlfast.kernels.cpu.neighbors.copies import find_copies
 from mlfast.kernels.cpu.neighbors.ranking import Found, new_found
 from mlfast.kernels.cpu.neighbors.rows import Rows, read_rows
@@ -32,10 +32,10 @@ def _search_cells(
         sweep(queries, rows, 1, places, found)
         return
     cells, labels = build_cells(rows, members)
-    if queries is not rows or len(members) < len(everyone):
-        labels = no_labels(queries)
-        for _ in range(2):  # the first look is from afar
-            assign(queries, everyone, cells.centres, labels)
+    if queries is rows and len(members) == len(everyone):
+        queries, labels = cells.rows, labels[cells.rows.ids.numpy()]  # which saves a copy
+    else:
+        labels = locate(queries, everyone, cells.centres)
     visit(cells, queries, everyone, labels, places, found)
 
 
@@ -85,6 +85,7 @@ def neighbourhoods(table: Tensor, k: int, is_cosine: bool) -> tuple[np.ndarray, 
     cells, labels = build_cells(rows, everyone)
     order = cells.rows.ids.numpy()
     cells, labels = cells._replace(rows=cells.rows._replace(ids=rows.ids)), labels[order]
-    share = EXACT if n < _FEWEST_ROWS_TO_GUESS else _least_share(cells, labels, k + 1, found)
+    is_exact = n < _FEWEST_ROWS_TO_GUESS or len(cells.reach) == 1
+    share = EXACT if is_exact else _least_share(cells, labels, k + 1, found)
     visit(cells, cells.rows, everyone, labels, k + 1, found, share)
     return order, found

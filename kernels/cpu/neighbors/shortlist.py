@@ -22,7 +22,7 @@ from mlfast.kernels.cpu.neighbors.ranking import (
     sorted_lists,
 )
 from mlfast.kernels.cpu.neighbors.rows import STEP, Rows, squared_distance
-from mlfast.kernels.cpu.simd import maximum, minimum
+from mlfast.kernels.cpu.simd import maximum, where
 from mlfast.kernels.cpu.view import View, prefetch, vectors
 
 _SPARE = 64  # entries
@@ -102,7 +102,8 @@ def note(lists: Shortlists, query: int, row: int, floor: float, ceiling: float) 
     line = lists.ceilings[query]
     ceilings, before = vectors(line), vectors(line[LEAD - 1 :])
     for index in range(len(ceilings) - 1, 0, -1):
-        ceilings[index] = minimum(maximum(before[index - 1], ceiling), ceilings[index])
+        moved = maximum(before[index - 1], ceiling)
+        ceilings[index] = where(moved < ceilings[index], moved, ceilings[index])
     last = line[LEAD + lists.ranking.places - 1]
     lists.limits[query] = last if last < limit else limit
     return count == lists.rows.shape[1]

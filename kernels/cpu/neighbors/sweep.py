@@ -8,30 +8,28 @@ from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.memory import ceil_div
 from mlfast.kernels.cpu.neighbors.directions import (
     Packed,
+    aim,
     move_origin,
     pack,
     packed_scratch,
     panels_of,
+    slots_from,
 )
 from mlfast.kernels.cpu.neighbors.ranking import Found, report
-from mlfast.kernels.cpu.neighbors.shortlist import begin, settle
 from mlfast.kernels.cpu.neighbors.rows import Rows, between
-from mlfast.kernels.cpu.neighbors.scan import RUN, Scanner, block_size, scan, scanner_scratch
+from mlfast.kernels.cpu.neighbors.scan import Scanner, block_size, run_length, scan, scanner_scratch
+from mlfast.kernels.cpu.neighbors.shortlist import begin, settle
 from mlfast.kernels.cpu.threads import launch
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 @jit
-def _scan_run(scanner: Scanner, queries: Rows, rows: Rows, start: int, room: Packed) -> None:
-    run = between(rows, start, start + RUN)
-    packed = panels_of(room, 0, len(run.ids))
-    for index in range(len(run.ids)):
-        if not math.isnan(run.factors[index]):
-            move_origin(scanner.frame, run, index)
-            pack(scanner.frame, run, packed)
-            scan(scanner, queries, len(queries.ids), rows, start, packed)
-            break
+def _first_finite(rows: Rows) -> int:
+    for index in range(len(rows.ids)):
+        if not math.isnan(rows.factors[index]):
+            return index
+    return 0
 
 
 @jit
@@ -42,7 +40,7 @@ def _sweep_block(
     sizes: tuple[int, int, int],
     found: Found,
     scanner: Scanner,
-    packed: Packed,
+    room: Packed,
 ) -> None:
     (m, n, stride), size = sizes, len(scanner.chosen)
     problem, block = divmod(task, ceil_div(m, size))
@@ -52,9 +50,15 @@ def _sweep_block(
     for query in range(len(queries.ids)):
         begin(scanner.lists, query)
         scanner.chosen[query] = query
-    runs = ceil_div(n, RUN)
+    run = run_length(rows.values.shape[1])
+    frame, runs = scanner.frame, ceil_div(n, run)
+    move_origin(frame, queries, _first_finite(queries))
+    aim(frame, queries, scanner.chosen[: len(queries.ids)])
     for turn in range(runs):
-        _scan_run(scanner, queries, rows, turn * stride % runs * RUN, packed)
+        start = turn * stride % runs * run
+        packed = panels_of(room, 0, min(run, n - start))
+        pack(slots_from(frame, size), between(rows, start, start + run), packed)
+        scan(scanner, queries, len(queries.ids), rows, start, packed)
     for query in range(len(queries.ids)):
         settle(scanner.lists, queries, query, rows)
         own = block * size + query
@@ -71,15 +75,15 @@ def sweep(queries: Rows, rows: Rows, problems: int, places: int, found: Found) -
     m, n, d = len(queries.ids) // problems, len(rows.ids) // problems, rows.values.shape[1]
     rows = rows._replace(ids=rows.ids % n) if problems > 1 else rows
     blocks = max(ceil_div(m, block_size(places, n * d)), torch.get_num_threads() // problems)
-    size = ceil_div(m, blocks)
+    size, run = ceil_div(m, blocks), run_length(d)
     launch(
         _sweep_block,
         queries,
         rows,
-        (m, n, _scattering_stride(ceil_div(n, RUN))),
+        (m, n, _scattering_stride(ceil_div(n, run))),
         found,
         scanner_scratch(size, places, d),
-        packed_scratch(min(n, RUN), d),
+        packed_scratch(min(n, run), d),
         tasks=problems * ceil_div(m, size),
         cost=size * (n * d // 8 + 500 * places),
     )

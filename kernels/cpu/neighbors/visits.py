@@ -8,7 +8,7 @@ import torch
 
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.job import Scratch
-from mlfast.kernels.cpu.memory import round_up
+from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.neighbors.cells import (
     Cells,
     Compass,
@@ -22,14 +22,16 @@ from mlfast.kernels.cpu.neighbors.cells import (
 from mlfast.kernels.cpu.neighbors.directions import (
     GROUP,
     PANEL,
+    aim,
     cosine_error,
     move_origin,
     panels_of,
 )
 from mlfast.kernels.cpu.neighbors.ranking import Found, report
-from mlfast.kernels.cpu.neighbors.shortlist import begin, settle
 from mlfast.kernels.cpu.neighbors.rows import Rows, between
-from mlfast.kernels.cpu.neighbors.scan import RUN, Scanner, block_size, scan, scanner_scratch
+from mlfast.kernels.cpu.neighbors.scan import Scanner, block_size, run_length, scan, scanner_scratch
+from mlfast.kernels.cpu.neighbors.shortlist import begin, settle
+from mlfast.kernels.cpu.simd import maximum
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, vectors
 
@@ -38,37 +40,56 @@ _ROUNDING = 1e-12  # of a bound, beside the lengths that it comes from
 
 
 class _Itinerary(NamedTuple):
-    advances: View  # (queries, padded cells) float64: each query's, towards each centre
+    advances: View  # (1 + queries, padded cells) float64: the greatest, and then each query's
     cells: View  # (cells,) int64, nearest first
-    gaps: View  # (cells,) float64: from the origin to each of those cells
 
 
 @jit
-def _plan(cells: Cells, home: int, compass: Compass, route: _Itinerary) -> None:
-    """Shell's sort of the cells by their centres' distance."""
-    spans, count = compass.centres.lengths, len(route.cells)
-    for cell in range(count):
-        route.cells[cell] = cell
-        route.gaps[cell] = spans[cell] * (1 - _ROUNDING) - cells.reach[cell, home]
-    step = count
+def _sort_cells(cells: View, spans: View) -> None:
+    """Shell's sort, by their centres' distance."""
+    for cell in range(len(cells)):
+        cells[cell] = cell
+    step = len(cells)
     while step > 1:
-        step = step // 3 + (step % 3 > 0)
-        for index in range(step, count):
-            cell, place = route.cells[index], index
-            while place >= step and spans[route.cells[place - step]] > spans[cell]:
-                route.cells[place], place = route.cells[place - step], place - step
-            route.cells[place] = cell
+        step = ceil_div(step, 3)
+        for index in range(step, len(cells)):
+            cell, place = cells[index], index
+            while place >= step and spans[cells[place - step]] > spans[cell]:
+                cells[place], place = cells[place - step], place - step
+            cells[place] = cell
 
 
 @jit
-def _choose(scanner: Scanner, route: _Itinerary, count: int, cell: int, share: float) -> int:
-    """Those queries whose gap to the cell is at most this share of their present radius."""
-    chosen, weight = 0, share * abs(share)
-    for query in range(count):
-        gap, limit = route.gaps[cell] - route.advances[query, cell], scanner.lists.limits[query]
-        scanner.chosen[chosen] = query
-        chosen += (gap * abs(gap) <= weight * limit) | (limit == math.inf)
-    return chosen
+def _plan(scanner: Scanner, compass: Compass, queries: Rows, route: _Itinerary) -> None:
+    advances, error = vectors(route.advances, PANEL), cosine_error(queries.values.shape[1])
+    for panel in range(advances.shape[1]):
+        advances[0, panel] = -math.inf
+    for first in range(0, len(queries.ids), GROUP):
+        group = scanner.chosen[first : min(first + GROUP, len(queries.ids))]
+        take_bearings(scanner.frame, compass, queries, group)
+        for slot in range(len(group)):
+            for panel in range(advances.shape[1]):
+                own = advance(scanner.frame, compass, slot, panel, error)
+                advances[1 + first + slot, panel] = own
+                advances[0, panel] = maximum(own, advances[0, panel])
+    _sort_cells(route.cells, compass.centres.lengths)
+
+
+@jit
+def _is_within(gap: float, limit: float, share: float) -> bool:
+    """Whether the gap is at most this share of the radius, whose square is `limit`."""
+    return (gap * abs(gap) <= share * abs(share) * limit) | (limit == math.inf)
+
+
+@jit
+def _choose(scanner: Scanner, advances: View, gap: float, share: float) -> tuple[int, float]:
+    """Returns how many queries come near enough to a cell, and the widest limit of all."""
+    chosen, widest = 0, 0.0
+    for query in range(len(advances)):
+        scanner.chosen[chosen], limit = query, scanner.lists.limits[query]
+        chosen += _is_within(gap - advances[query], limit, share)
+        widest = limit if limit > widest else widest
+    return chosen, widest
 
 
 @jit
@@ -85,30 +106,27 @@ def _visit_cells(
 ) -> None:
     home, frame = pieces.bounds[task, 0], scanner.frame
     queries = between(all_queries, pieces.bounds[task, 1], pieces.bounds[task, 2])
-    count, error = len(queries.ids), cosine_error(queries.values.shape[1])
+    count = len(queries.ids)
     for query in range(count):
         begin(scanner.lists, query)
         scanner.chosen[query] = query
     stand_at(frame, compass, cells.centres, home)
-    for first in range(0, count, GROUP):
-        group = scanner.chosen[first : min(first + GROUP, count)]
-        take_bearings(frame, compass, queries, group)
-        for slot in range(len(group)):
-            advances = vectors(route.advances[first + slot], PANEL)
-            for panel in range(len(advances)):
-                advances[panel] = advance(frame, compass, slot, panel, error)
-    _plan(cells, home, compass, route)
+    _plan(scanner, compass, queries, route)
 
+    widest, run = math.inf, run_length(queries.values.shape[1])
     for stop in range(len(route.cells)):
-        cell = route.cells[stop]
-        chosen = _choose(scanner, route, count, cell, share)
+        cell, chosen = route.cells[stop], 0
+        gap = compass.centres.lengths[cell] * (1 - _ROUNDING) - cells.reach[cell, home]
+        if _is_within(gap - route.advances[0, cell], widest, abs(share)):
+            chosen, widest = _choose(scanner, route.advances[1 : 1 + count, cell], gap, share)
         if chosen > 0:
             move_origin(frame, cells.centres, cell)
+            aim(frame, queries, scanner.chosen[:chosen])
             panel, end = cells.first_panels[cell], cells.starts[cell + 1]
-            for start in range(cells.starts[cell], end, RUN):
-                packed = panels_of(cells.packed, panel, min(RUN, end - start))
+            for start in range(cells.starts[cell], end, run):
+                packed = panels_of(cells.packed, panel, min(run, end - start))
                 scan(scanner, queries, chosen, cells.rows, start, packed)
-                panel += RUN // PANEL
+                panel += run // PANEL
 
     for query in range(count):
         settle(scanner.lists, queries, query, cells.rows)
@@ -133,9 +151,8 @@ def visit(
     size = block_size(places, n * d)
     pieces = cut_into_pieces(members, labels, count, size)
     route = _Itinerary(
-        Scratch(torch.float64, (size, round_up(count, PANEL)), skew=0, is_zeroed=False),
+        Scratch(torch.float64, (1 + size, round_up(count, PANEL)), skew=0, is_zeroed=False),
         Scratch(torch.int64, (count,), is_zeroed=False),
-        Scratch(torch.float64, (count,), is_zeroed=False),
     )
     launch(
         _visit_cells,

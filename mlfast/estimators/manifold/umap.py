@@ -179,9 +179,7 @@ class UMAP(Map):
             float(self.learning_rate),
             epochs,
         )
-        layout = Layout(
-            pairs, self._start(distinct, order, graph, random), forces, random
-        )
+        layout = Layout(pairs, self._start(distinct, order, graph, random), forces, random)
         for _ in range(epochs):
             layout.advance()
             bar.update()
