@@ -83,8 +83,11 @@ TOO_LARGE = {
     "eigh": lambda: ops.eigh(endless(10**11, 8, 8)),
     "sqrtm": lambda: ops.sqrtm(endless(10**7, 10**7)),
     "conv2d_relu": lambda: ops.conv2d_relu(endless(10**5, 1, 1000, 1000), endless(999, 1, 3, 3)),
+    "nearest_neighbors": lambda: ops.nearest_neighbors(endless(10**7, 2), 10**6),
     "RBM.sample": lambda: RBM(1000, 10).sample(10**11),
     "PCA": lambda: mlfast.PCA(2, svd_solver="full").fit(endless(10**7, 10**7)),
+    "TSNE": lambda: mlfast.TSNE(method="exact").fit(endless(10**7, 2)),
+    "UMAP": lambda: mlfast.UMAP(10**6).fit(endless(10**7, 2)),
     "KernelPCA": lambda: mlfast.KernelPCA(2).fit(torch.rand(10**7, 1)),
 }
 

@@ -22,15 +22,19 @@ from mlfast.ops.precision import as_dtype, full_precision, result_dtype, working
 
 METRICS = ("euclidean", "cosine")
 _PAIRS_AT_ONCE = 1 << 24  # of each problem, in the reference
+_COMPILED_QUERIES = 1024  # at once: a count that depends on n takes long to compile
 _WORTH_THE_TRIP = 1 << 26  # pairs of one problem on a GPU, which the CPU's kernel then takes
 _LARGEST_EXPONENT = 1000
 
 
-def unit_of(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """A power of two near the largest finite value, by which it is exact to divide."""
-    largest = x.detach().abs().nan_to_num(0, 0).amax(axes, keepdim=True)
-    exponent = largest.where(largest > 0, 1).log2().floor()
+def _power_of_two(size: Tensor) -> Tensor:
+    """One near each size, by which it is exact to divide."""
+    exponent = size.where(size > 0, 1).log2().floor()
     return exponent.clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT).exp2()
+
+
+def _row_sizes(x: Tensor) -> Tensor:
+    return x.detach().abs().amax(-1, keepdim=True).nan_to_num(0, 0)
 
 
 def _within_range(
@@ -40,9 +44,12 @@ def _within_range(
     if x.dtype != torch.float64:
         return x, queries, None
     if is_cosine:
-        scaled = None if queries is None else queries / unit_of(queries, (-1,))
-        return x / unit_of(x, (-1,)), scaled, None
-    unit = unit_of(x, (-2, -1))
+        scaled = None if queries is None else queries / _power_of_two(_row_sizes(queries))
+        return x / _power_of_two(_row_sizes(x)), scaled, None
+    # The unit is as near 1 as the rows allow, so that one huge row cannot make the others vanish.
+    sizes = _row_sizes(x)
+    typical, largest = sizes.median(-2, keepdim=True).values, sizes.amax(-2, keepdim=True)
+    unit = _power_of_two(typical.clamp(min=1).minimum(largest))
     return x / unit, None if queries is None else queries / unit, unit
 
 
@@ -83,7 +90,8 @@ def _all_pairs(x: Tensor, queries: Tensor, is_cosine: bool) -> Tensor:
 def _select(x: Tensor, queries: Tensor | None, k: int, is_cosine: bool) -> Tensor:
     """The reference's indices."""
     x, n, parts = x.detach().double(), x.shape[-2], []
-    asked, size = x if queries is None else queries.detach().double(), 1 + _PAIRS_AT_ONCE // n
+    asked = x if queries is None else queries.detach().double()
+    size = _COMPILED_QUERIES if torch.compiler.is_compiling() else 1 + _PAIRS_AT_ONCE // n
     for first in range(0, max(asked.shape[-2], 1), size):
         with full_precision(x):
             keys = _all_pairs(x, asked[..., first : first + size, :], is_cosine)

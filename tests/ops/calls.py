@@ -59,7 +59,9 @@ def as_function(op, tensors, options):
 
 def batched_names(tensors):
     return [
-        key for index, key in enumerate(tensors) if index == 0 or key in ("residual", "weights")
+        key
+        for index, key in enumerate(tensors)
+        if index == 0 or key in ("residual", "weights", "queries")
     ]
 
 

@@ -41,7 +41,8 @@ class Op:
             name, matrix = next(iter(tensors.items()))
             tensors = tensors | {name: (matrix + matrix.mT) / 2}
         out = getattr(namespace, self.name)(**tensors, **options)
-        return (out,) if isinstance(out, torch.Tensor) else tuple(out)
+        outputs = (out,) if isinstance(out, torch.Tensor) else out
+        return tuple(part for part in outputs if part.is_floating_point())  # without indices
 
 
 # Convolution
@@ -361,6 +362,31 @@ _SVD = _rectangle_samples((4, 3), {"full_matrices": False}, {}) | {
 }
 
 
+# Neighbours
+
+
+def clouds(*shape, k, queries=None, **options):
+    tensors = {"x": randn(*shape)}
+    if queries is not None:
+        tensors["queries"] = randn(*shape[:-2], queries, shape[-1])
+    return Sample(tensors, {"k": k, **options})
+
+
+def _stock_distances(x, k, queries=None, metric="euclidean"):
+    left, right = (x if queries is None else queries).unsqueeze(-2), x.unsqueeze(-3)
+    is_cosine = metric == "cosine"
+    pairs = 1 - F.cosine_similarity(left, right, -1) if is_cosine else (left - right).norm(dim=-1)
+    return pairs.sort().values[..., int(queries is None) :][..., :k]
+
+
+_NEIGHBOURS = {
+    "tiny": lambda: clouds(2, 6, 3, k=2),
+    "queries": lambda: clouds(3, 70, 19, k=9, queries=50),
+    "cosine": lambda: clouds(2, 40, 33, k=39, metric="cosine"),
+    "several runs": lambda: clouds(1100, 5, k=3, queries=7, metric="cosine"),
+}
+
+
 # Restricted Boltzmann machines
 
 
@@ -439,6 +465,7 @@ OPS = [
     Op(
         "polar", _rectangle_samples((3, 3), {}, {"rotation": True}), _stock_polar, EIGENVECTOR_SLACK
     ),
+    Op("nearest_neighbors", _NEIGHBOURS, _stock_distances),
     Op("gibbs", _rbm_samples(steps=2) | _OTHER_CHAINS, is_random=True, gpu="triton"),
     Op(
         "free_energy",

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import mlfast
 from mlfast.models import MLP, RBM
+from mlfast.ops.neighbors import METRICS
 from tests.accuracy import assert_near
 from tests.backends import ROOT, on_backend
 from tests.guard_pages import guard_pages
@@ -68,6 +69,13 @@ def rectangles(**options):
     return shapes.map(lambda shape: samples.rectangles(*shape, **options))
 
 
+@st.composite
+def clouds(draw):
+    n, queries = draw(sizes(600, 2)), draw(st.none() | sizes(60))
+    options = {"k": draw(sizes(min(n - 1, 80))), "metric": draw(st.sampled_from(METRICS))}
+    return samples.clouds(draw(sizes(2)), n, draw(sizes(40, 3)), queries=queries, **options)
+
+
 STRATEGIES = {
     "conv2d_relu": convolutions(2, is_fused=True),
     "conv2d": convolutions(2),
@@ -85,6 +93,7 @@ STRATEGIES = {
     "clamp_eigenvalues": matrices(samples.positive, min=0.5),
     "svd": rectangles(full_matrices=False),
     **dict.fromkeys(("svdvals", "polar"), rectangles()),
+    "nearest_neighbors": clouds(),
     "gibbs": machines(steps=2),
     "free_energy": machines(),
 }

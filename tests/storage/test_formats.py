@@ -1,4 +1,4 @@
-"""Files of every format version still open. Run as a module, this writes the present version's.
+"""Files of every format version still open. Run as a module, this writes what is missing.
 
 A file that has been released is never written again.
 """
@@ -55,6 +55,8 @@ CASES = {
     "PCA": (lambda: mlfast.PCA(2, whiten=True).fit(X), X),
     "PCA, streamed": (lambda: mlfast.PCA(2).partial_fit(X), X),
     "KernelPCA": (lambda: mlfast.KernelPCA(2, kernel="rbf").fit(X), X),
+    "TSNE": (lambda: mlfast.TSNE(perplexity=3).fit(X), X + 0.1),
+    "UMAP": (lambda: mlfast.UMAP(4).fit(X), X + 0.1),
     "MLPClassifier": (lambda: mlfast.MLPClassifier(3, tol=1).fit(X, FRAME["kind"]), X),
     "Pipeline": (lambda: make_pipeline(mlfast.PCA(2), regressor()).fit(X, X[:, 0]), X),
     "MLPRegressor": (lambda: regressor().fit(X, X[:, :2]), X),
@@ -90,6 +92,12 @@ def apply(saved, x):
     return np.concatenate([np.asarray(row, float) for row in out])
 
 
+def saved_objects(version):
+    """Classes that came later within a version are in files of their own."""
+    files = FOLDER.glob(f"objects_{version}[._]*")
+    return {name: entry for file in files for name, entry in mlfast.load(file).items()}
+
+
 def train(checkpoint, epochs):
     model = models.MLP(4, 3, 2)
     stopping = mlfast.EarlyStopping(9)
@@ -101,7 +109,7 @@ def train(checkpoint, epochs):
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_objects_compute_what_they_did_when_saved(version):
-    for name, (saved, expected) in mlfast.load(FOLDER / f"objects_{version}.safetensors").items():
+    for name, (saved, expected) in saved_objects(version).items():
         np.testing.assert_allclose(apply(saved, CASES[name][1]), expected, 1e-5, 1e-5, err_msg=name)
 
 
@@ -114,7 +122,7 @@ def test_checkpoints_resume(version, tmp_path):
 
 
 def test_the_present_file_has_every_class_that_is_saved():
-    saved = mlfast.load(FOLDER / f"objects_{FORMAT_VERSION}.safetensors")
+    saved = saved_objects(FORMAT_VERSION)
     packages = map(importlib.import_module, PACKAGES)
     public = {name for p in packages for name in p.__all__ if isinstance(getattr(p, name), type)}
     layers_and_data = {"ConvReLU1d", "ConvReLU2d", "LinearReLU", "TextDataset"}
@@ -123,12 +131,14 @@ def test_the_present_file_has_every_class_that_is_saved():
 
 
 if __name__ == "__main__":
-    objects = {name: make() for name, (make, _) in CASES.items()}
+    saved = saved_objects(FORMAT_VERSION)
+    objects = {name: make() for name, (make, _) in CASES.items() if name not in saved}
     for value in objects.values():
         for parameter in value.parameters() if isinstance(value, nn.Module) else ():
             nn.init.normal_(parameter)
     content = {name: (value, apply(value, CASES[name][1])) for name, value in objects.items()}
-    mlfast.save(content, FOLDER / f"objects_{FORMAT_VERSION}.safetensors")
-    checkpoint = FOLDER / f"checkpoint_{FORMAT_VERSION}.safetensors"
-    checkpoint.unlink(missing_ok=True)  # or the run would resume it
-    train(checkpoint, epochs=2)
+    if content:
+        suffix = f"_{next(iter(content)).lower()}" if saved else ""
+        mlfast.save(content, FOLDER / f"objects_{FORMAT_VERSION}{suffix}.safetensors")
+    if not (checkpoint := FOLDER / f"checkpoint_{FORMAT_VERSION}.safetensors").exists():
+        train(checkpoint, epochs=2)

@@ -8,7 +8,6 @@ The first sum runs over the graph's edges, and the second is in `repulsion`.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +36,7 @@ from mlfast.kernels.cpu.simd import Vector, broadcast, lane_numbers, maximum, su
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, prefetch
 
+STEPS_PER_SORT = 10  # of the tree
 _MOMENTUM = 0.8
 _GAIN_RISE, _GAIN_DECAY, _LEAST_GAIN = 0.2, 0.8, 0.01
 _LONGEST_STEP = 5.0  # along each axis, so that no point is flung out of the picture
@@ -112,14 +112,13 @@ class Descent:
     def __init__(self, edges: Edges, start: np.ndarray, angle: float) -> None:
         n, self._dimensions = start.shape
         width = padded_width(self._dimensions)
-        self._edges, self._angle, self._freedom = edges, angle, max(self._dimensions - 1, 1)
+        self._edges, self.angle, self._freedom = edges, angle, max(self._dimensions - 1, 1)
         self._slope = 2 * (self._freedom + 1) / self._freedom
         flat = torch.from_numpy(np.zeros((5, round_up(n * width, LANES)), np.float32))
         self._motion = _Motion(*flat)
         self._matrices = _Motion(*flat[:, : n * width].view(5, n, width))
-        self._tree, keys = new_tree(n, width), torch.from_numpy(np.empty(n, np.int64))
+        self._tree, self._keys = new_tree(n, width), torch.from_numpy(np.empty(n, np.int64))
         self._sums, self.positions = new_sums(self._tree), start
-        self.sort_points = Recording(lambda: sort_points(self._tree, self._matrices.points, keys))
 
     @property
     def positions(self) -> np.ndarray:
@@ -140,25 +139,35 @@ class Descent:
         width = Constant(points.shape[1])
         launch(_attract_rows, self._edges, points, width, pulls, **self._edges.tasks(5))
 
-    def stage(self, exaggeration: float, learning_rate: float) -> Callable[[], None]:
-        """Come to rest, and return a function that takes one step with these settings."""
+    def restart(self, exaggeration: float, learning_rate: float) -> None:
+        """Come to rest, and take further steps with these settings."""
         self._motion.velocities.zero_()
         self._motion.gains.fill_(1)
-        tasks = ceil_div(len(self._motion.points), LANES * _VECTORS_PER_TASK)
-        settings = self._sums, float(exaggeration), learning_rate * self._slope
+        self._settings = float(exaggeration), float(learning_rate) * self._slope
+        self._recordings = dict[int, Recording]()
 
-        def step() -> None:
-            self._repel(self._angle)
+    def _take_steps(self, count: int) -> None:
+        tasks, cost = (
+            ceil_div(len(self._motion.points), LANES * _VECTORS_PER_TASK),
+            40 * _VECTORS_PER_TASK,
+        )
+        sort_points(self._tree, self._matrices.points, self._keys)
+        for _ in range(count):
+            self._repel(self.angle)
             self._attract()
-            launch(_move, self._motion, *settings, tasks=tasks, cost=40 * _VECTORS_PER_TASK)
+            launch(_move, self._motion, self._sums, *self._settings, tasks=tasks, cost=cost)
 
-        return Recording(step)
+    def advance(self, steps: int) -> None:
+        """Take at most `STEPS_PER_SORT` steps, without returning to Python between them."""
+        if steps not in self._recordings:
+            self._recordings[steps] = Recording(self._take_steps, steps)
+        self._recordings[steps]()
 
     def _normaliser(self) -> float:
         return max(float(self._sums.numpy().sum()), _TINY)
 
     def gradient(self) -> np.ndarray:
-        """Of the divergence, before the last step."""
+        """Of the divergence, where it was last measured."""
         _, pulls, pushes, *_ = (part.numpy()[:, : self._dimensions] for part in self._matrices)
         return (pulls - pushes / self._normaliser()) * (self._slope * math.sqrt(self._freedom))
 
@@ -167,5 +176,6 @@ class Descent:
         points, tasks = self._matrices.points, self._edges.tasks(20)
         width, sums = Constant(points.shape[1]), self._sums.new_empty(tasks["tasks"])
         self._repel(angle)
+        self._attract()
         launch(_diverge_rows, self._edges, points, width, (self._freedom + 1) / 2, sums, **tasks)
         return float(sums.numpy().sum()) + math.log(self._normaliser())

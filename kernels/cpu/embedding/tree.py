@@ -1,8 +1,8 @@
 """A k-d tree over a map's points, in which each leaf is one bundle.
 
 Its shape depends only on their number: node i has the children 2i and 2i + 1, and the second half
-of the nodes are the leaves. `sort_points` deals the points to the leaves. `refit` follows them as they
-move, so a tree stays right, though it grows slower to use, until they are dealt again.
+of the nodes are the leaves. `sort_points` deals the points to the leaves. `refit` follows them as
+they move, so a tree stays right, though it grows slower to use, until they are dealt again.
 """
 
 from typing import Any, NamedTuple

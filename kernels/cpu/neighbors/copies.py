@@ -16,10 +16,11 @@ def find_copies(table: Any, fingerprints: np.ndarray) -> Copies:
     """`table` is an array or a CSR matrix. Only rows with the same fingerprint are compared."""
     positions = np.arange(len(fingerprints))
     copies = Copies(positions.copy(), np.zeros_like(positions))
-    if np.diff(np.sort(fingerprints)).all():  # which is ten times quicker than a stable sort
+    ascending = np.sort(fingerprints)  # which is ten times quicker than a stable sort
+    suspects = 1 + np.flatnonzero(ascending[1:] == ascending[:-1])
+    if len(suspects) == 0:
         return copies
     order = np.argsort(fingerprints, kind="stable")
-    suspects = 1 + np.flatnonzero(np.diff(fingerprints[order]) == 0)
     differences = (table[order[suspects]] != table[order[suspects - 1]]).sum(1)
     run_starts = positions.copy()
     run_starts[suspects[np.ravel(differences) == 0]] = 0

@@ -8,7 +8,6 @@ in the cosine moves that by at most e (p² + r²), so a row can be within the li
 The left side costs three operations for each product. The few rows that pass are shortlisted.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np

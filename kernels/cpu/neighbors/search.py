@@ -5,6 +5,7 @@ from torch import Tensor
 
 from mlfast.kernels.cpu.neighbors.cells import Cells, build_cells, cell_count, locate
 from mlfast.kernels.cpu.neighbors.copies import find_copies
+from mlfast.kernels.cpu.neighbors.progress import Progress, in_parts
 from mlfast.kernels.cpu.neighbors.ranking import Found, new_found
 from mlfast.kernels.cpu.neighbors.rows import Rows, read_rows
 from mlfast.kernels.cpu.neighbors.sweep import sweep
@@ -71,7 +72,9 @@ def _least_share(cells: Cells, labels: np.ndarray, places: int, found: Found) ->
     return enough
 
 
-def neighbourhoods(table: Tensor, k: int, is_cosine: bool) -> tuple[np.ndarray, Found]:
+def neighbourhoods(
+    table: Tensor, k: int, is_cosine: bool, progress: Progress
+) -> tuple[np.ndarray, Found]:
     """At least 95% of the k nearest others of each finite row.
 
     Returns an order of the rows in which neighbours lie close in memory, and what was found for
@@ -87,5 +90,6 @@ def neighbourhoods(table: Tensor, k: int, is_cosine: bool) -> tuple[np.ndarray, 
     cells, labels = cells._replace(rows=cells.rows._replace(ids=rows.ids)), labels[order]
     is_exact = n < _FEWEST_ROWS_TO_GUESS or len(cells.reach) == 1
     share = EXACT if is_exact else _least_share(cells, labels, k + 1, found)
-    visit(cells, cells.rows, everyone, labels, k + 1, found, share)
+    for part in in_parts(n, progress):
+        visit(cells, cells.rows, everyone[part], labels, k + 1, found, share)
     return order, found

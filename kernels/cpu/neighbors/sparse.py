@@ -9,6 +9,7 @@ import torch
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import round_up
+from mlfast.kernels.cpu.neighbors.progress import Progress, in_parts
 from mlfast.kernels.cpu.neighbors.ranking import (
     Found,
     Ranking,
@@ -40,7 +41,8 @@ def _compressed(matrix: Any) -> _Compressed:
 
 @jit
 def _search_row(
-    query: int,
+    task: int,
+    first: int,
     queries: _Compressed,
     columns: _Compressed,
     squares: tuple[View, View],
@@ -49,6 +51,7 @@ def _search_row(
     ranking: Ranking,
     line: View,
 ) -> None:
+    query = first + task
     for entry in range(queries.starts[query], queries.starts[query + 1]):
         column, value = queries.positions[entry], queries.values[entry]
         for other in range(columns.starts[column], columns.starts[column + 1]):
@@ -77,7 +80,7 @@ def _prepared(matrix: Any, is_cosine: bool) -> tuple[Any, np.ndarray]:
     return unit, np.ones_like(squares)
 
 
-def nearest_sparse(table: Any, queries: Any, k: int, is_cosine: bool) -> Found:
+def nearest_sparse(table: Any, queries: Any, k: int, is_cosine: bool, progress: Progress) -> Found:
     """Of float64 CSR matrices. If `queries` is None, each row looks among the others."""
     rows, squares = _prepared(table, is_cosine)
     asked, own_squares = (rows, squares) if queries is None else _prepared(queries, is_cosine)
@@ -85,16 +88,10 @@ def nearest_sparse(table: Any, queries: Any, k: int, is_cosine: bool) -> Found:
     padded = np.pad(squares, (0, round_up(n, _LANES) - n), constant_values=math.nan)
     lengths = torch.from_numpy(own_squares), torch.from_numpy(padded)
     found = new_found(lengths[0], m, k)
-    launch(
-        _search_row,
-        _compressed(asked),
-        _compressed(columns),
-        lengths,
-        is_cosine,
-        found,
-        ranking_scratch(1, k + (queries is None)),
-        Scratch(torch.float64, (len(padded),)),
-        tasks=m,
-        cost=n + 10 * int(np.diff(columns.indptr)[asked.indices].sum()) // m,
-    )
+    arguments = _compressed(asked), _compressed(columns), lengths, is_cosine, found
+    scratch = ranking_scratch(1, k + (queries is None)), Scratch(torch.float64, (len(padded),))
+    cost = n + 10 * int(np.diff(columns.indptr)[asked.indices].sum()) // m
+    for part in in_parts(m, progress):
+        tasks = part.stop - part.start
+        launch(_search_row, part.start, *arguments, *scratch, tasks=tasks, cost=cost)
     return found

@@ -1,49 +1,30 @@
 """`TSNE`, with scikit-learn's interface."""
 
+import functools
 import math
 import numbers
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from mlfast.estimators.manifold import points
-from mlfast.estimators.manifold.base import Map
+from mlfast.estimators.manifold.base import POSITIVE, Map
 from mlfast.estimators.manifold.points import Distinct
 from mlfast.estimators.manifold.starts import principal_components
 from mlfast.kernels.cpu.embedding.affinities import conditional_probabilities
-from mlfast.kernels.cpu.embedding.descent import Descent
+from mlfast.kernels.cpu.embedding.descent import STEPS_PER_SORT, Descent
 from mlfast.kernels.cpu.embedding.edges import Edges
-from mlfast.ops.checks import check_fits
 from mlfast.sklearn_internals import Interval, StrOptions
 
 _NEIGHBOURS_PER_PERPLEXITY = 3
-_BYTES_PER_NEIGHBOUR = 40
 _EXAGGERATED_STEPS = 250
-_STEPS_PER_SORT, _STEPS_PER_CHECK = 10, 50
+_STEPS_PER_CHECK = 50
 _START_SIZE = 1e-4
 _LEAST_RATE = 50.0
 _JITTER = 1e-6  # a few of float32's last digits
 _FINAL_ANGLE = 0.2  # of the sum in the reported divergence
 _NEW_ROW_PERPLEXITY = 5.0
 _MOST_TREE_COMPONENTS = 3
-
-
-def _positive(kind: type = numbers.Real) -> Interval:
-    return Interval(kind, 0, None, closed="neither")
-
-
-def _joint_probabilities(
-    rows: Any, k: int, perplexity: float, is_cosine: bool
-) -> tuple[np.ndarray, Edges]:
-    """An order of the rows, and the graph of the table in that order."""
-    order, found = points.own_neighbours(rows, k, is_cosine)
-    conditional = points.as_graph(found, conditional_probabilities(found.distances, perplexity))
-    del found
-    conditional.data /= 2 * len(order)
-    return order, Edges.of(conditional + conditional.T)
 
 
 def _keep_apart(positions: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -101,14 +82,14 @@ class TSNE(Map):
 
     Examples
     --------
-    >>> TSNE(perplexity=5).fit_transform(torch.randn(50, 8)).shape
-    torch.Size([50, 2])
+    >>> TSNE(perplexity=5).fit_transform(np.random.rand(50, 8)).shape
+    (50, 2)
     """
 
     _constraints: ClassVar = Map._constraints | {
-        "perplexity": [_positive()],
+        "perplexity": [POSITIVE],
         "early_exaggeration": [Interval(numbers.Real, 1, None, closed="left")],
-        "learning_rate": [StrOptions({"auto"}), _positive()],
+        "learning_rate": [StrOptions({"auto"}), POSITIVE],
         "max_iter": [Interval(numbers.Integral, _EXAGGERATED_STEPS, None, closed="left")],
         "n_iter_without_progress": [Interval(numbers.Integral, -1, None, closed="left")],
         "min_grad_norm": [Interval(numbers.Real, 0, None, closed="left")],
@@ -153,24 +134,18 @@ class TSNE(Map):
         self.angle = angle
         self.n_jobs = n_jobs
 
-    def _neighbour_count(self, n: int) -> int:
+    def _neighbour_count(self, rows: int) -> int:
         wanted = math.ceil(_NEIGHBOURS_PER_PERPLEXITY * self.perplexity)
-        return n - 1 if self.method == "exact" else min(wanted, n - 1)
+        return rows - 1 if self.method == "exact" else min(wanted, rows - 1)
 
-    def _check_rows(self, count: int) -> None:
-        if self.perplexity >= count:
-            raise ValueError(
-                f"perplexity ({self.perplexity}) must be less than n_samples ({count})"
-            )
+    def _check_settings(self, rows: int) -> None:
+        if self.perplexity >= rows:
+            raise ValueError(f"perplexity ({self.perplexity}) must be less than n_samples ({rows})")
         if self.method == "barnes_hut" and self.n_components > _MOST_TREE_COMPONENTS:
             raise ValueError(
                 f"n_components must be at most {_MOST_TREE_COMPONENTS} unless method='exact', "
                 f"got {self.n_components}"
             )
-        k, byte = self._neighbour_count(count), torch.empty(0, dtype=torch.uint8, device="cpu")
-        check_fits(
-            f"{k:,} neighbours of {count:,} rows", int(count * k * _BYTES_PER_NEIGHBOUR), byte
-        )
 
     def _start(self, distinct: Distinct, random: np.random.Generator) -> np.ndarray:
         noise = random.standard_normal((len(distinct.firsts), self.n_components))
@@ -186,47 +161,59 @@ class TSNE(Map):
         is_auto = isinstance(self.learning_rate, str)
         return max(n / exaggeration / 4, _LEAST_RATE) if is_auto else float(self.learning_rate)
 
-    def _take(self, count: int, step: Callable[[], None], descent: Descent, bar: Any) -> None:
-        for index in range(count):
-            if index % _STEPS_PER_SORT == 0:
-                descent.sort_points()
-            step()
-            bar.update()
-        self.n_iter_ += count
+    def _joint_probabilities(self, distinct: Distinct) -> tuple[np.ndarray, Edges]:
+        """An order of the rows, and the graph of the table in that order."""
+        n, perplexity = len(distinct.firsts), self.perplexity
+        if perplexity >= n:  # most rows were copies, and all others would be equally near
+            perplexity = max(1, n / _NEIGHBOURS_PER_PERPLEXITY)
+        weigh = functools.partial(conditional_probabilities, perplexity=perplexity)
+        order, conditional = self._directed_graph(distinct, weigh)
+        conditional.data /= 2 * n
+        return order, Edges.of(conditional + conditional.T)
 
-    def _lay_out(self, distinct: Distinct, random: np.random.Generator, bar: Any) -> np.ndarray:
-        start, n, bar.total = self._start(distinct, random), len(distinct.firsts), self.max_iter
+    def _advance(self, descent: Descent, steps: int, bar: Any) -> None:
+        descent.advance(steps)
+        bar.update(steps)
+        self.n_iter_ += steps
+
+    def _gather_clusters(self, descent: Descent, bar: Any) -> None:
+        descent.restart(self.early_exaggeration, self.learning_rate_)
+        while self.n_iter_ < _EXAGGERATED_STEPS:
+            self._advance(descent, STEPS_PER_SORT, bar)
+            descent.positions = _keep_visible(descent.positions)
+
+    def _spread_out(self, descent: Descent, rate: float, bar: Any) -> None:
+        descent.restart(1, rate)
+        least, best_step = math.inf, 0
+        while self.n_iter_ < self.max_iter:
+            self._advance(descent, min(STEPS_PER_SORT, self.max_iter - self.n_iter_), bar)
+            if self.n_iter_ % _STEPS_PER_CHECK:
+                continue
+            if (divergence := descent.divergence(descent.angle)) < least:
+                least, best_step = divergence, self.n_iter_
+            is_stuck = self.n_iter_ - best_step > self.n_iter_without_progress
+            if is_stuck or math.sqrt(np.square(descent.gradient()).sum()) <= self.min_grad_norm:
+                break
+
+    def _lay_out(self, distinct: Distinct, random: np.random.Generator) -> np.ndarray:
+        positions, n = self._start(distinct, random), len(distinct.firsts)
         self.learning_rate_ = self._rate(n, self.early_exaggeration)
         self.kl_divergence_, self.n_iter_ = 0.0, 0
         if n == 1:
-            return np.zeros_like(start)
-        settings = self._neighbour_count(n), self.perplexity, self.metric == "cosine"
-        order, edges = _joint_probabilities(distinct.rows, *settings)
-        angle = 0.0 if self.method == "exact" else float(self.angle)
-        descent = Descent(edges, start[order], angle)
-
-        step = descent.stage(self.early_exaggeration, self.learning_rate_)
-        while self.n_iter_ < _EXAGGERATED_STEPS:
-            self._take(_STEPS_PER_SORT, step, descent, bar)
-            descent.positions = _keep_visible(descent.positions)
-        descent.positions = _keep_apart(descent.positions, random)
-
-        step, least, best_step = descent.stage(1, self._rate(n, 1)), math.inf, 0
-        while self.n_iter_ < self.max_iter:
-            self._take(min(_STEPS_PER_CHECK, self.max_iter - self.n_iter_), step, descent, bar)
-            if math.sqrt(np.square(descent.gradient()).sum()) <= self.min_grad_norm:
-                break
-            if (divergence := descent.divergence(angle)) < least:
-                least, best_step = divergence, self.n_iter_
-            elif self.n_iter_ - best_step > self.n_iter_without_progress:
-                break
-        self.kl_divergence_ = descent.divergence(min(angle, _FINAL_ANGLE))
-        start[order] = descent.positions
-        return start
+            return np.zeros_like(positions)
+        order, edges = self._joint_probabilities(distinct)
+        descent = Descent(edges, positions[order], float(self.angle * (self.method != "exact")))
+        with self._progress_bar(self.max_iter, "step") as bar:
+            self._gather_clusters(descent, bar)
+            descent.positions = _keep_apart(descent.positions, random)
+            self._spread_out(descent, self._rate(n, 1), bar)
+        self.kl_divergence_ = descent.divergence(min(descent.angle, _FINAL_ANGLE))
+        positions[order] = descent.positions
+        return positions
 
     def _attachment(self) -> tuple[int, float, float]:
         k = math.ceil(_NEIGHBOURS_PER_PERPLEXITY * min(self.perplexity, _NEW_ROW_PERPLEXITY))
         return k, 1 / max(self._n_features_out - 1, 1), 1.0
 
-    def _weigh(self, distances: Tensor) -> Tensor:
+    def _weigh_anchors(self, distances: Tensor) -> Tensor:
         return conditional_probabilities(distances, min(self.perplexity, _NEW_ROW_PERPLEXITY))

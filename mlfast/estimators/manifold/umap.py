@@ -6,21 +6,17 @@ from typing import Any, ClassVar
 import numpy as np
 import scipy.optimize
 import scipy.sparse
-import torch
 from torch import Tensor
 
-from mlfast.estimators.manifold import points
-from mlfast.estimators.manifold.base import Map
+from mlfast.estimators.manifold.base import POSITIVE, Map
 from mlfast.estimators.manifold.points import Distinct
 from mlfast.estimators.manifold.starts import principal_components, spectral_layout
 from mlfast.kernels.cpu.embedding.affinities import memberships
 from mlfast.kernels.cpu.embedding.sampling import Forces, Layout
-from mlfast.ops.checks import check_fits
 from mlfast.sklearn_internals import Interval, StrOptions
 
 _SMALL_TABLE, _EPOCHS_IF_SMALL, _EPOCHS_IF_LARGE = 10_000, 500, 200
 _START_SIDE, _JITTER = 10.0, 1e-4
-_BYTES_PER_NEIGHBOUR = 40
 _MOST_ANCHORS = 30  # of a new row
 
 
@@ -32,15 +28,18 @@ def _fit_curve(min_dist: float, spread: float) -> tuple[float, float]:
     return float(a / spread ** (2 * b)), float(b)
 
 
-def _fuzzy_union(rows: Any, k: int, is_cosine: bool) -> tuple[np.ndarray, Any]:
-    """An order of the rows, and in that order the chance that either of two names the other."""
-    order, found = points.own_neighbours(rows, k, is_cosine)
-    directed = points.as_graph(found, memberships(found.distances))
+def _fuzzy_union(directed: Any) -> Any:
+    """The chance that either of two rows names the other."""
     opposite = directed.T.tocsr()
     directed = opposite.T.tocsr()  # with sorted columns, which SciPy merges faster
     graph = directed + opposite - directed * opposite
     np.minimum(graph.data, 1, out=graph.data)  # rounding may exceed it
-    return order, graph
+    return graph
+
+
+def _filling_the_square(start: np.ndarray) -> np.ndarray:
+    columns = (column - column.min() for column in start.T)
+    return np.stack([column * (_START_SIDE / (column.max() or 1)) for column in columns], 1)
 
 
 class UMAP(Map):
@@ -80,17 +79,17 @@ class UMAP(Map):
 
     Examples
     --------
-    >>> UMAP().fit_transform(torch.randn(50, 8)).shape
-    torch.Size([50, 2])
+    >>> UMAP().fit_transform(np.random.rand(50, 8)).shape
+    (50, 2)
     """
 
     _constraints: ClassVar = Map._constraints | {
         "n_neighbors": [Interval(numbers.Integral, 2, None, closed="left")],
         "n_epochs": [Interval(numbers.Integral, 0, None, closed="left"), None],
-        "learning_rate": [Interval(numbers.Real, 0, None, closed="neither")],
+        "learning_rate": [POSITIVE],
         "init": [StrOptions({"spectral", "pca", "random"}), "array-like"],
         "min_dist": [Interval(numbers.Real, 0, None, closed="left")],
-        "spread": [Interval(numbers.Real, 0, None, closed="neither")],
+        "spread": [POSITIVE],
         "repulsion_strength": [Interval(numbers.Real, 0, None, closed="left")],
         "negative_sample_rate": [Interval(numbers.Integral, 0, None, closed="left")],
     }
@@ -126,67 +125,56 @@ class UMAP(Map):
         self.verbose = verbose
         self.n_jobs = n_jobs
 
-    def _check_rows(self, count: int) -> None:
+    def _check_settings(self, rows: int) -> None:
         if self.min_dist > self.spread:
             raise ValueError(f"min_dist ({self.min_dist}) must be at most spread ({self.spread})")
-        if self.n_neighbors > count:
-            raise ValueError(
-                f"n_neighbors ({self.n_neighbors}) must be at most n_samples ({count})"
-            )
-        k, byte = self.n_neighbors, torch.empty(0, dtype=torch.uint8, device="cpu")
-        check_fits(
-            f"{k:,} neighbours of {count:,} rows", int(count * k * _BYTES_PER_NEIGHBOUR), byte
-        )
+        if self.n_neighbors > rows:
+            raise ValueError(f"n_neighbors ({self.n_neighbors}) must be at most n_samples ({rows})")
+
+    def _neighbour_count(self, rows: int) -> int:
+        return int(min(self.n_neighbors, rows)) - 1
 
     def _start(
         self, distinct: Distinct, order: np.ndarray, graph: Any, random: np.random.Generator
     ) -> np.ndarray:
-        shape = len(order), self.n_components
         if not isinstance(self.init, str):
-            start = self._given_start(distinct)[order]
-        elif self.init == "random":
-            start = random.random(shape)
-        else:
-            start = principal_components(distinct.rows, shape[1], self.metric == "cosine")[order]
-            start = spectral_layout(graph, start, random) if self.init == "spectral" else start
-        start = start - start.min(0)
-        sides = start.max(0)
-        return _START_SIDE * start / np.where(
-            sides > 0, sides, 1
-        ) + _JITTER * random.standard_normal(shape)
-
-    def _lay_out(self, distinct: Distinct, random: np.random.Generator, bar: Any) -> np.ndarray:
-        n, rows = len(distinct.firsts), len(distinct.inverse)
-        self._a, self._b = _fit_curve(self.min_dist, self.spread)
-        self.graph_ = scipy.sparse.csr_array((rows, rows), dtype=np.float32)
-        if n == 1:
-            return np.zeros((1, self.n_components))
-        order, graph = _fuzzy_union(
-            distinct.rows, min(self.n_neighbors, n) - 1, self.metric == "cosine"
-        )
-        pairs, places = graph.tocoo(), distinct.firsts[order].astype(graph.indices.dtype)
-        self.graph_ = scipy.sparse.csr_array(
-            (pairs.data, (places[pairs.row], places[pairs.col])), (rows, rows)
+            return self._given_start(distinct)[order]
+        if self.init == "random":
+            return random.random((len(order), self.n_components))
+        scores = principal_components(distinct.rows, self.n_components, self.metric == "cosine")
+        return (
+            scores[order] if self.init == "pca" else spectral_layout(graph, scores[order], random)
         )
 
+    def _forces(self, n: int) -> Forces:
         default_epochs = _EPOCHS_IF_SMALL if n <= _SMALL_TABLE else _EPOCHS_IF_LARGE
-        bar.total = epochs = default_epochs if self.n_epochs is None else int(self.n_epochs)
-        forces = Forces(
-            self._a,
-            self._b,
-            float(self.repulsion_strength),
-            int(self.negative_sample_rate),
-            float(self.learning_rate),
-            epochs,
+        epochs = default_epochs if self.n_epochs is None else int(self.n_epochs)
+        pushes = float(self.repulsion_strength), int(self.negative_sample_rate)
+        return Forces(self._a, self._b, *pushes, float(self.learning_rate), epochs)
+
+    def _lay_out(self, distinct: Distinct, random: np.random.Generator) -> np.ndarray:
+        n, shape = len(distinct.firsts), (len(distinct.inverse),) * 2
+        self._a, self._b = _fit_curve(self.min_dist, self.spread)
+        if n == 1:
+            self.graph_ = scipy.sparse.csr_array(shape, dtype=np.float32)
+            return np.zeros((1, self.n_components))
+        order, directed = self._directed_graph(distinct, memberships)
+        graph, forces = _fuzzy_union(directed), self._forces(n)
+        start = _filling_the_square(self._start(distinct, order, graph, random))
+        start += _JITTER * random.standard_normal(start.shape)
+        edges, rows = graph.tocoo(), distinct.firsts[order].astype(graph.indices.dtype)
+        self.graph_ = scipy.sparse.csr_array(
+            (edges.data, (rows[edges.row], rows[edges.col])), shape
         )
-        layout = Layout(pairs, self._start(distinct, order, graph, random), forces, random)
-        for _ in range(epochs):
-            layout.advance()
-            bar.update()
+        layout = Layout(edges, start, forces, random)
+        with self._progress_bar(forces.epochs, "epoch") as bar:
+            for _ in range(forces.epochs):
+                layout.advance()
+                bar.update()
         return layout.positions[np.argsort(order)]
 
     def _attachment(self) -> tuple[int, float, float]:
         return min(self.n_neighbors, _MOST_ANCHORS), self._a, self._b
 
-    def _weigh(self, distances: Tensor) -> Tensor:
+    def _weigh_anchors(self, distances: Tensor) -> Tensor:
         return memberships(distances)
