@@ -3,12 +3,15 @@
 Each function returns an `agree(ours, theirs)`, as `race.same_values` does.
 """
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from sklearn.neighbors import NearestNeighbors
 
 from benchmarks.race import same_values
 
 _MOST_STANDARD_ERRORS = 6
+_PROBES, _NEIGHBOURS = 10_000, 10
 
 
 def same_chains(start, w, b, c):
@@ -61,5 +64,28 @@ def same_components(x, tolerance):
         scores = (scores - scores.mean(-2, keepdim=True)) / variances[..., None, :].sqrt()
         correlations = scores.mT @ scores / (scores.shape[-2] - 1)
         assert (correlations - torch.eye(variances.shape[-1])).abs().max() < 1e-3
+
+    return agree
+
+
+def map_quality(table, points, labels=None):
+    """Of evenly spaced rows' 10 nearest others in a map, the shares that are also among their 10
+    nearest in the table, and that have their label.
+    """
+    probes = np.arange(0, len(points), -(-len(points) // _PROBES))
+    true, mapped = (
+        NearestNeighbors().fit(rows).kneighbors(rows[probes], _NEIGHBOURS + 1, False)[:, 1:]
+        for rows in (table, np.asarray(points))
+    )
+    recall = (true[:, :, None] == mapped[:, None]).any(2).mean()
+    return recall, 1.0 if labels is None else (labels[mapped] == labels[probes, None]).mean()
+
+
+def same_map(table, share, labels=None):
+    """For maps of `table`. Ours must have this share of the peer's recall and purity."""
+
+    def agree(ours, theirs):
+        own, other = (np.array(map_quality(table, points, labels)) for points in (ours, theirs))
+        assert (own >= share * other).all(), (own, other)
 
     return agree

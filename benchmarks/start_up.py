@@ -23,6 +23,7 @@ _CALLS = {
     "covariance": "ops.covariance(x)",
     "eigh": "ops.eigh(x)",
     "pca": "ops.pca(x, 2)",
+    "nearest_neighbors": "ops.nearest_neighbors(v, 5)",
     "gibbs": "ops.gibbs(v, v[:256], v[0], v[0])",
     "free_energy": "ops.free_energy(v, v[:256], v[0], v[0])",
 }

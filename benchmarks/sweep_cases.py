@@ -11,7 +11,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from sklearn import decomposition, impute, neural_network, preprocessing
+from sklearn import decomposition, impute, manifold, neural_network, preprocessing
 from torch import nn
 
 import mlfast
@@ -339,6 +339,43 @@ def _columnwise(ours, theirs, rng, scale, missing=0.0):
     return label, *_fits(table, ours(), theirs()), same_values(1e-3)
 
 
+def _clusters(rng, n, d):
+    """From one cloud to many that lie apart."""
+    centres = rng.choice([0, 1, 4]) * torch.randn(_size(rng, 1, 50), d)
+    return (torch.randn(n, d) + centres[torch.randint(len(centres), (n,))]).to(_dtype(rng))
+
+
+def _nearest_neighbors(rng, scale):
+    work = _budget(scale, 1e10)
+    d = _size(rng, 2, min(1000, work**0.4))
+    batch = rng.choice([1, 1, _size(rng, 1, (work / d) ** 0.4)])
+    pairs = min(work / d, 5e7) / batch
+    n = max(4, _size(rng, pairs**0.5, min(pairs, 2e7 / d / batch)))
+    m, k = max(1, min(n, int(pairs / n))), _size(rng, 1, min(n, 100))
+    x, queries = _clusters(rng, batch * (n + m), d).view(batch, -1, d).split((n, m), 1)
+    return _passes(
+        rng,
+        f"{batch} × {m} queries, {k} of {n} × {d}",
+        [x.contiguous(), queries.contiguous()],
+        lambda x, queries: ops.nearest_neighbors(x, k, queries=queries)[0],
+        lambda x, queries: torch.cdist(queries, x).topk(k, largest=False).values,
+        tolerance=_NEAR,  # torch's product loses the digits of small distances
+    )
+
+
+def _map(ours, theirs, rng, scale):
+    n, d = round(100 * 30**scale), _size(rng, 3, 500)
+    table = _clusters(rng, n, d).numpy()
+    estimators = ours(), theirs()
+    return f"{table.shape} {table.dtype}", *_fits(table, *estimators), checks.same_map(table, 0.9)
+
+
+def _umap_learn():
+    import umap  # which compiles for seconds
+
+    return umap.UMAP()
+
+
 _ON_TORCH = {
     "conv2d_relu": functools.partial(_convolution, 2, True),
     "conv2d": functools.partial(_convolution, 2, False),
@@ -378,6 +415,7 @@ _ON_TORCH = {
         lambda a: ops.polar(a)[0],
         functools.partial(_orthogonal_factor, torch.linalg.svd),
     ),
+    "nearest_neighbors": _nearest_neighbors,
     "gibbs": _gibbs,
     "free_energy": _free_energy,
     "fuse": _fuse,
@@ -390,6 +428,8 @@ ESTIMATORS = {
     "KernelPCA": functools.partial(
         _projection, "KernelPCA", {"kernel": "rbf"}, {"eigen_solver": "dense"}, 1e7, 1200
     ),
+    "TSNE": functools.partial(_map, mlfast.TSNE, manifold.TSNE),
+    "UMAP": functools.partial(_map, mlfast.UMAP, _umap_learn),
     "BernoulliRBM": _bernoulli_rbm,
     "StandardScaler": functools.partial(_columnwise, StandardScaler, preprocessing.StandardScaler),
     "MinMaxScaler": functools.partial(_columnwise, MinMaxScaler, preprocessing.MinMaxScaler),

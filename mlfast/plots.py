@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 __all__ = ["images", "learning_curves", "projection", "scree"]
 
+_DISTINCT_COLOURS = 10  # in Matplotlib's default cycle
+
 
 def _figure(width: float, height: float) -> "Figure":
     return require("matplotlib.figure", "plots").Figure((width, height), layout="constrained")
@@ -54,12 +56,17 @@ def projection(scores: Any, labels: Any = None) -> "Figure":
     )
     if names.shape != points.shape[:1]:
         raise ValueError(f"labels must have shape {points.shape[:1]}, got {names.shape}")
+    size = float(np.clip(200 / math.sqrt(len(points) or 1), 1, 4))  # so that dots hide few others
+    kinds = np.unique(names)
+    if len(kinds) > _DISTINCT_COLOURS:
+        axes.set_prop_cycle(color=require("matplotlib", "plots").colormaps["tab20"].colors)
     groups = {
-        name: axes.plot(*points[names == name, :2].T, ".", markersize=4)[0]
-        for name in np.unique(names)
+        name: axes.plot(*points[names == name, :2].T, ".", markersize=size)[0] for name in kinds
     }
     if labels is not None:
-        legend = figure.legend(groups.values(), [""] * len(groups), loc="outside right upper")
+        legend = figure.legend(
+            groups.values(), [""] * len(groups), loc="outside right upper", markerscale=8 / size
+        )
         for text, name in zip(legend.get_texts(), groups, strict=True):
             text.set(text=str(name), parse_math=False)
     return figure

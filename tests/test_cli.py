@@ -37,13 +37,14 @@ def test_demo_runs_every_kernel_and_saves_plots(tmp_path):
         "_winograd_block",
         "_winograd_share",
     } <= set(names)
-    assert set(names) <= set(warmed_up)  # so no compilation is timed
+    timed = names[: names.index("_measure_rows")]  # with which the maps begin
+    assert set(timed) <= set(warmed_up)  # so no compilation is timed
     row = r" +([\d.]+) +[\d.]+ s +([\d.]+) +[\d.]+ s"
     for metric in ("variance explained", "reconstruction error", "test accuracy"):
         ours, theirs = map(float, re.search(metric + row, result.stdout).groups())
         assert ours == pytest.approx(theirs, rel=0.1)
     pictures = list((tmp_path / "plots").iterdir())
-    assert len(pictures) == 5
+    assert len(pictures) == 7
     assert all(picture.read_bytes().startswith(b"\x89PNG") for picture in pictures)
 
 

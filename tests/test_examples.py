@@ -53,12 +53,24 @@ def test_penguin_body_mass(real_data, tmp_path):
     assert error < 0.3
 
 
-def test_fine_tuning_and_serving():
+def download_or_skip(model):
     hub = pytest.importorskip("huggingface_hub")
     try:
-        hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+        hub.hf_hub_download(model, "model.safetensors")
     except OSError as error:
         pytest.skip(f"the weights cannot be downloaded: {error}")
+
+
+@pytest.mark.slow
+def test_review_map(real_data, tmp_path):
+    download_or_skip("sentence-transformers/all-MiniLM-L6-v2")
+    embedded, mapped, placed = figures("review_map", real_data / "sentiment", tmp_path / "map.png")
+    assert min(mapped, placed) > embedded - 0.05 > 0.7
+    assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_fine_tuning_and_serving():
+    download_or_skip("timm/resnet18.a1_in1k")
     trained, served = figures("fine_tune_and_serve")
     assert trained > 0.85
     assert served == pytest.approx(trained, abs=0.003)

@@ -144,6 +144,14 @@ def _cnn(labelled: Split, test: Split) -> Iterator[_Row]:
     )
 
 
+def _draw_maps(train: Split, out: Path) -> None:
+    scores = mlfast.PCA(_COMPONENTS).fit_transform(train.images.flatten(1))
+    for kind in (mlfast.TSNE, mlfast.UMAP):
+        print(f"Mapping the images with {kind.__name__}...", flush=True)
+        figure = plots.projection(kind().fit_transform(scores), train.labels)
+        figure.savefig(out / f"map_{kind.__name__.lower()}.png")
+
+
 def _print_report(rows: list[_Row]) -> None:
     print(f"\n{'':<52}{'mlfast':>19}{'stock PyTorch':>19}{'speed-up':>10}")
     for row in rows:
@@ -161,7 +169,7 @@ def demo(
     root: Annotated[Path, typer.Option(help="Where data sets are, or are downloaded to.")] = Path(
         "data"
     ),
-    out: Annotated[Path | None, typer.Option(help="A folder to save plots in.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A folder to save plots and maps in.")] = None,
 ) -> None:
     """Fit PCA, train an RBM and train a CNN, each timed beside stock PyTorch."""
     try:
@@ -187,6 +195,8 @@ def demo(
     ):
         print(f"Fitting the {title}...", flush=True)
         rows += stage
+    if out is not None:
+        _draw_maps(train, out)
     _print_report(rows)
 
     if out is not None:
