@@ -108,7 +108,7 @@ def build(deadline: float) -> Stage:
     for folder in ("tests", "benchmarks"):
         shutil.copytree(ROOT / folder, SITE / folder, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", SITE)
-    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"]
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--ignore-requires-python"]
     command = [sys.executable, "-m", "pip", "install", *offline, "--target", str(SITE), str(ROOT)]
     return run("build", command, deadline, CUDAARCHS=os.environ.get("CUDAARCHS", "native"))
 

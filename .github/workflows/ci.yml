@@ -16,7 +16,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
           cache: pip
       - run: .ci/run
 
@@ -27,7 +27,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
           cache: pip
       - run: make test-slow
 
@@ -38,7 +38,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
           cache: pip
       - run: make test-oldest
 
@@ -53,7 +53,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
           cache: pip
       - run: pip install . hypothesis pytest pytest-xdist
       - run: mlfast info
@@ -67,7 +67,10 @@ jobs:
     env:
       CUDAFLAGS: -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error
     steps:
-      - run: apt-get update && apt-get install --yes git python3-dev python3-pip
+      - run: apt-get update && apt-get install --yes git
       - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version-file: .python-version
       - run: pip wheel --no-deps --wheel-dir dist .
       - run: python3 -m zipfile --list dist/*.whl | grep mlfast/_cuda
