@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from mlfast.cli.timing import PAUSE_SECONDS, take_turn
 
-OURS = "mlfast"
+OURS, BFLOAT16 = "mlfast", "bfloat16"
 _ROUNDS = 5
 _MOST_HELD, _NEW_SHARE = 20, 0.9
 
@@ -89,6 +89,7 @@ def race(
     contenders,
     agree=None,
     *,
+    in_bfloat16=None,
     target=None,
     flops=None,
     mean=None,
@@ -99,13 +100,15 @@ def race(
 
     A round gives each contender a turn, so that a machine's slow spells hit all of them alike.
     `flops` is the arithmetic of the textbook method. `mean` is the (name, target) of a geometric
-    mean that this result counts towards.
+    mean that this result counts towards. `in_bfloat16` is a peer that is timed too, but is neither
+    checked nor ranked with the others.
     """
     results = {name: run() for name, run in contenders.items()}
     for name in results.keys() - {OURS}:
         (agree or same_values())(results[OURS], results[name])
     del results
 
+    contenders = contenders | ({BFLOAT16: in_bfloat16} if in_bfloat16 else {})
     timers = {name: meter.timer(run) for name, run in contenders.items()}
     turns = {name: [] for name in contenders}
 
@@ -115,7 +118,7 @@ def race(
 
     benchmark.pedantic(one_round, rounds=rounds)
     seconds = {name: statistics.median(values) for name, values in turns.items()}
-    peer = min(seconds.keys() - {OURS}, key=seconds.get)
+    peer = min(seconds.keys() - {OURS, BFLOAT16}, key=seconds.get)
     benchmark.extra_info.update(
         table=table,
         work=work,

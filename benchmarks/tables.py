@@ -2,13 +2,14 @@
 
 import statistics
 
-from benchmarks.race import OURS
+from benchmarks.race import BFLOAT16, OURS
 
 _COLUMNS = {
     "Work": "---",
     "mlfast": "---:",
     "Fastest peer": "---",
     "Speed-up": "---:",
+    "Against bfloat16": "---:",
     "Of peak": "---:",
     "Memory, ours / peer's": "---:",
 }
@@ -23,19 +24,21 @@ def _duration(seconds):
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 
 
-def _ratio(result):
-    return result["seconds"][result["peer"]] / result["seconds"][OURS]
+def _ratio(results, peer=None):
+    """The geometric mean of our speed-ups over this peer, or over each one's fastest."""
+    times = [(r["seconds"].get(peer or r["peer"]), r["seconds"][OURS]) for r in results]
+    return statistics.geometric_mean(a / b for a, b in times) if times[0][0] else None
 
 
-def _speed_up(ratio):
-    return f"{ratio:.2f}×" + " **loss**" * (ratio < 1)
+def _speed_ups(results):
+    ratios = _ratio(results), _ratio(results, BFLOAT16)
+    return [f"{ratio:.2f}×" + " **loss**" * (ratio < 1) if ratio else "" for ratio in ratios]
 
 
 def _means(results):
-    """The name, ratio and target of each geometric mean."""
+    """The name, members and target of each geometric mean."""
     for name, target in dict.fromkeys(tuple(r["mean"]) for r in results if r["mean"]):
-        ratios = [_ratio(r) for r in results if r["mean"] == [name, target]]
-        yield f"{name}, geometric mean", statistics.geometric_mean(ratios), target
+        yield f"{name}, geometric mean", [r for r in results if r["mean"] == [name, target]], target
 
 
 def _row(result, peak):
@@ -44,7 +47,7 @@ def _row(result, peak):
         result["work"],
         _duration(ours),
         f"{_duration(result['seconds'][peer])}, {peer}",
-        _speed_up(_ratio(result)),
+        *_speed_ups([result]),
         f"{result['flops'] / ours / peak:.0%}" if result["flops"] else "",
         " / ".join(f"{max(result['memory'][name], 0) / 2**20:.0f}" for name in (OURS, peer))
         + " MiB",
@@ -53,7 +56,7 @@ def _row(result, peak):
 
 def _table(results, peak):
     rows = [_row(result, peak) for result in results]
-    rows += [(name, "", "", _speed_up(ratio), "", "") for name, ratio, _ in _means(results)]
+    rows += [(name, "", "", *_speed_ups(members), "", "") for name, members, _ in _means(results)]
     columns = zip(_COLUMNS, _COLUMNS.values(), *rows, strict=True)
     filled = [column for column in columns if any(column[2:])]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*filled, strict=True))
@@ -67,9 +70,9 @@ def tables(results, peak=None):
 
 def missed_targets(results):
     """A line for each race or mean that falls short of the target in its source."""
-    ratios = [(result["work"], _ratio(result), result["target"]) for result in results]
+    singles = [(result["work"], [result], result["target"]) for result in results]
     return [
-        f"{name}: {ratio:.2f}×, below its target of {target:g}×"
-        for name, ratio, target in (*ratios, *_means(results))
-        if target and ratio < target
+        f"{name}: {_ratio(members):.2f}×, below its target of {target:g}×"
+        for name, members, target in (*singles, *_means(results))
+        if target and _ratio(members) < target
     ]

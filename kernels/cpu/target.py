@@ -25,6 +25,9 @@ VECTOR_BITS = _vector_bits()
 #: factors and one more register must fit: AVX-512 has 32, and the others count as having 16.
 VECTOR_REGISTERS = (4, 2, 1) if VECTOR_BITS == 512 else (2, 1)
 
+#: Whether pairs of int16 multiply faster than floats do.
+MULTIPLIES_HALVES = bool(CPU_FEATURES.get("avx2"))
+
 #: torch's BLAS, MKL, leaves out AVX-512 on AMD's processors, and reaches half of their peak.
 OUTRUNS_BLAS = (
     VECTOR_BITS == 512 and CPU_NAME.startswith("znver") and torch.backends.mkl.is_available()

@@ -26,7 +26,14 @@ def eager(model: nn.Module, x: Tensor) -> dict[str, Run]:
     return {"torch": lambda: model(x), "torch NHWC": lambda: other(pixels)}
 
 
-def _onnx_runtime(exported: bytes, x: Tensor) -> Run:
+def export(model: nn.Module, x: Tensor) -> bytes:
+    """The model as torch exports it to ONNX."""
+    program: Any = torch.onnx.export(model, (x,), dynamo=True, verbose=False)
+    return program.model_proto.SerializeToString()
+
+
+def onnx_runtime(exported: bytes, x: Tensor) -> Run:
+    """On torch's number of threads."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -36,11 +43,12 @@ def _onnx_runtime(exported: bytes, x: Tensor) -> Run:
     return lambda: session.run(None, feed)
 
 
-def _openvino(exported: bytes, x: Tensor) -> Run:
+def open_vino(exported: bytes, x: Tensor, precision: str = "f32") -> Run:
+    """On torch's number of threads, with the least latency."""
     import openvino
 
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # it would choose bfloat16
+        "INFERENCE_PRECISION_HINT": precision,  # it would choose bfloat16
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
     }
@@ -50,16 +58,15 @@ def _openvino(exported: bytes, x: Tensor) -> Run:
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
 
 
-_ENGINES = {"onnxruntime": ("ONNX Runtime", _onnx_runtime), "openvino": ("OpenVINO", _openvino)}
+_ENGINES = {"onnxruntime": ("ONNX Runtime", onnx_runtime), "openvino": ("OpenVINO", open_vino)}
 
 
 def engines(model: nn.Module, x: Tensor) -> dict[str, Run]:
-    """Those that are installed, on the model as torch exports it to ONNX."""
+    """Those that are installed."""
     installed = [
         engine for package, engine in _ENGINES.items() if importlib.util.find_spec(package)
     ]
     if not installed:
         return {}
-    program: Any = torch.onnx.export(model, (x,), dynamo=True, verbose=False)
-    exported = program.model_proto.SerializeToString()
+    exported = export(model, x)
     return {name: start(exported, x) for name, start in installed}

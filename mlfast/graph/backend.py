@@ -14,6 +14,7 @@ from mlfast.graph.segment import Segment
 from mlfast.graph.steps import Steps, steps_of
 from mlfast.graph.watch import Watch
 from mlfast.graph.weights import Weights
+from mlfast.kernels.precision import HIGHEST, check_precision
 from mlfast.ops.dispatch.internals import source_name
 
 
@@ -56,6 +57,7 @@ def _remove_inputs(graph: fx.Graph, inputs: Iterable[fx.Node]) -> None:
 def compile_graph(
     module: fx.GraphModule,
     _: Sequence[Any],
+    precision: str,
     weights: Weights | None = None,
     watch: Watch | None = None,
 ) -> Callable[..., Any]:
@@ -63,7 +65,7 @@ def compile_graph(
 
     With `watch`, they are not even fetched from their modules for each call.
     """
-    restore_checkpoints(module, lambda body: compile_graph(body, ()))
+    restore_checkpoints(module, lambda body: compile_graph(body, (), precision))
     graph = module.graph
     stretches = partition.stretches(graph)
     members = {node for stretch in stretches for node in stretch.operations}
@@ -76,7 +78,7 @@ def compile_graph(
         constants = derived.fold(graph, state, members - retaken, weights)
     bound = _bind(constants, watch)
     segments = {
-        next(reversed(stretch.operations)): Segment(steps, constants, bound, weights)
+        next(reversed(stretch.operations)): Segment(steps, constants, bound, weights, precision)
         for stretch, steps in zip(stretches, all_steps, strict=True)
     }
     ours = members - retaken
@@ -100,12 +102,8 @@ def backend(
     module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """The entry point that torch finds under the name "mlfast"."""
-    if unknown := {
-        name: value
-        for name, value in (options or {}).items()
-        if (name, value) != ("precision", "highest")
-    }:
-        raise ValueError(
-            f"the only option of the mlfast back end is precision='highest', got {unknown}"
-        )
-    return compile_graph(module, inputs)
+    others = dict(options or {})
+    precision = check_precision(others.pop("precision", HIGHEST))
+    if others:
+        raise ValueError(f"the only option of the mlfast back end is precision, got {others}")
+    return compile_graph(module, inputs, precision)

@@ -17,6 +17,7 @@ from mlfast.graph.backend import compile_graph
 from mlfast.graph.watch import Watch
 from mlfast.graph.weights import Weights
 from mlfast.kernels.forking import preparing
+from mlfast.kernels.precision import HIGHEST
 from mlfast.ops.dispatch.internals import compiler_settings, forget_graphs, is_capture_failure
 
 _SETTINGS = {
@@ -69,15 +70,15 @@ def _reason(error: Exception) -> str:
 class Capture:
     """The graphs of one module. A copy or a pickle starts with none."""
 
-    def __init__(self, weights: Weights) -> None:
-        self.weights = weights
+    def __init__(self, weights: Weights, precision: str = HIGHEST) -> None:
+        self.weights, self.precision = weights, precision
         self.refusal: str | None = None
         self._compiled: Callable[..., Any] | None = None
         self._watch: Watch | None = None
         self._starts = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Capture, (self.weights,)
+        return Capture, (self.weights, self.precision)
 
     def _is_outdated(self, module: nn.Module) -> bool:
         if self.refusal is not None:
@@ -95,7 +96,10 @@ class Capture:
         compiled = torch.compile(
             call,
             backend=functools.partial(
-                compile_graph, weights=self.weights, watch=watch and weakref.proxy(watch)
+                compile_graph,
+                precision=self.precision,
+                weights=self.weights,
+                watch=watch and weakref.proxy(watch),
             ),
             fullgraph=True,
             options={"guard_filter_fn": watch.keeps} if watch else None,

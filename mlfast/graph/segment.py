@@ -15,11 +15,12 @@ from mlfast.graph.sentinel import TensorSentinel
 from mlfast.graph.steps import Steps, call_node, reshaped_like, with_values
 from mlfast.graph.weights import Weights, whereabouts
 from mlfast.kernels.epilogue import Curve
+from mlfast.kernels.precision import call_in
 from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
 from mlfast.ops.dispatch.internals import is_plain_cpu_call
 from mlfast.ops.dispatch.plans import Plan, Plans
 from mlfast.ops.dispatch.registry import needs_gradient
-from mlfast.ops.precision import autocast_obstacle
+from mlfast.ops.precision import autocast_obstacle, in_float32, replaces_autocast
 
 _MOST_PLANS = 64  # input sizes
 
@@ -37,10 +38,15 @@ class Segment:
     """On the CPU it is recorded, with its backward pass if need be. Elsewhere it calls our ops."""
 
     def __init__(
-        self, steps: Steps, constants: set[Node], bound: dict[Node, Tensor], weights: Weights | None
+        self,
+        steps: Steps,
+        constants: set[Node],
+        bound: dict[Node, Tensor],
+        weights: Weights | None,
+        precision: str,
     ) -> None:
         """`constants` are a frozen model's weights. Calls give them apart, or not if `bound`."""
-        self.steps, self._weights = steps, weights
+        self.steps, self._weights, self._precision = steps, weights, precision
         self.varying = [node for node in steps.inputs if node not in constants]
         self.given = [node for node in steps.inputs if node in constants and node not in bound]
         self._bound = {node: bound[node] for node in steps.inputs if node in bound}
@@ -62,7 +68,9 @@ class Segment:
         sentinel, place = TensorSentinel(fixed), whereabouts(fixed)
         if old is not None and old.place == place:
             return _Planned(fixed, sentinel, place, old.plans)
-        plans = Plans(lambda *varying: self._plan(varying, fixed), _MOST_PLANS)
+        plans = Plans(
+            lambda *varying: call_in(self._precision, self._plan, varying, fixed), _MOST_PLANS
+        )
         return _Planned(fixed, sentinel, place, plans)
 
     def _obstacle(self, tensors: list[Tensor]) -> str | None:
@@ -80,6 +88,8 @@ class Segment:
     def _plan(self, varying: Sequence[Any], fixed: Sequence[Tensor]) -> Plan:
         tensors = [value for value in (*varying, *fixed) if isinstance(value, Tensor)]
         is_cpu = not any(map(on_gpu, tensors))
+        if is_cpu and replaces_autocast(self._precision, varying, fixed):
+            return self._plan_for_autocast(varying, fixed)
         if not is_cpu or self._obstacle(tensors) or not choose_kernel("graph", *tensors):
             return self._call_ops
         if needs_gradient(*tensors) or any(map(takes_batch_moments, self._chains())):
@@ -97,6 +107,18 @@ class Segment:
         if pinned:  # packing them leaves holes of about their own size
             release_freed_memory()
         return lambda varying, fixed: replay(*varying, *[fixed[at] for at in loose])
+
+    def _plan_for_autocast(self, varying: Sequence[Any], fixed: Sequence[Tensor]) -> Plan:
+        with torch.autocast("cpu", enabled=False):
+            plan = self._plan(in_float32(varying), fixed)
+
+        def run(varying: Sequence[Any], fixed: Sequence[Tensor]) -> tuple[Any, ...]:
+            with torch.autocast("cpu", enabled=False):
+                return tuple(
+                    map(self._as_eager, self.steps.outputs, plan(in_float32(varying), fixed))
+                )
+
+        return plan if plan == self._call_ops else run
 
     def _plan_training(self, varying: Sequence[Any], fixed: Sequence[Tensor]) -> Plan:
         if not any(isinstance(chain.start, op.Convolve) for chain in self._chains()):

@@ -14,12 +14,15 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
+from mlfast.kernels.precision import call_in
 from mlfast.ops.dispatch.internals import BUFFERS, COMPILED_CALL, WrappedHook, compiled_original
 
 Model = TypeVar("Model", bound=nn.Module)
 
 #: Where `freeze` keeps what it has captured of a module.
 CAPTURE = "_mlfast_capture"
+#: Where `fuse` notes a module's precision, unless it is the default.
+PRECISION = "_mlfast_precision"
 _CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
 
 
@@ -32,6 +35,12 @@ class Mixin:
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Pickle could not find the mixed class by its name.
         return _new_mixed, (self.mixin, self.original_class), self.__getstate__()
+
+    def in_own_precision(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `function`. Under the compiler, the precision is its back end's."""
+        if torch.compiler.is_compiling() or PRECISION not in vars(self):
+            return function(*arguments)
+        return call_in(vars(self)[PRECISION], function, *arguments)
 
 
 @functools.cache
@@ -86,7 +95,7 @@ class _Cloner:
             attributes = {
                 name: self.copy(value)
                 for name, value in vars(module).items()
-                if name not in (COMPILED_CALL, CAPTURE)
+                if name not in (COMPILED_CALL, CAPTURE, PRECISION)
             }
             if convert is _share and attributes[BUFFERS]:  # `.to()` puts new tensors in this dict
                 attributes[BUFFERS] = vars(module)[BUFFERS]

@@ -11,7 +11,16 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from mlfast import ops
-from mlfast.nn.cloning import Mixin, Model, clone, keeps_its_class, mix_in, original_class
+from mlfast.kernels.precision import HIGHEST, check_precision
+from mlfast.nn.cloning import (
+    PRECISION,
+    Mixin,
+    Model,
+    clone,
+    keeps_its_class,
+    mix_in,
+    original_class,
+)
 from mlfast.nn.layers import conv_arguments, counts_batches, norm_arguments
 from mlfast.nn.sequential import FusedSequential, is_watched, takes_our_norm
 from mlfast.ops.dispatch.internals import check_norm_input, has_own_convolution
@@ -28,7 +37,7 @@ class FastConv(Mixin):
         if not self.is_ours(input):
             return super()._conv_forward(input, weight, bias)  # type: ignore[misc]
         convolve = ops.conv1d if isinstance(self, nn.Conv1d) else ops.conv2d
-        return convolve(*conv_arguments(self, input, weight, bias))
+        return self.in_own_precision(convolve, *conv_arguments(self, input, weight, bias))
 
 
 def has_stock_convolution(module: nn.Module) -> bool:
@@ -50,7 +59,7 @@ class FastTransposed(Mixin):
         if not (is_plain and isinstance(input, Tensor) and input.is_floating_point()):
             return super().forward(input, output_size)  # type: ignore[misc]
         options = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        return ops.conv_transpose2d(input, self.weight, self.bias, *options)
+        return self.in_own_precision(ops.conv_transpose2d, input, self.weight, self.bias, *options)
 
 
 class FastNorm(Mixin):
@@ -86,11 +95,16 @@ def fast_mixin(module: nn.Module) -> type[Mixin] | None:
     return _BY_CLASS.get(original_class(module))
 
 
-def fuse(model: Model) -> Model:
+def fuse(model: Model, *, precision: str = HIGHEST) -> Model:
     """Return a model that computes the same function on mlfast's ops, for training or inference.
 
     It shares `model`'s parameters and buffers, and has its state_dict keys, methods, attributes and
     hooks. `model` is not changed. See `fusion_report` for what was fused.
+
+    Parameters
+    ----------
+    precision : {"highest", "high"}
+        As in `freeze`, for the forward pass and both gradients of each convolution.
 
     Examples
     --------
@@ -98,8 +112,11 @@ def fuse(model: Model) -> Model:
     >>> fuse(model)[0].weight is model[0].weight
     True
     """
+    check_precision(precision)
     fused = clone(model)
     for module in fused.modules():
         if mixin := fast_mixin(module):
             mix_in(mixin, module)
+            if precision != HIGHEST:
+                vars(module)[PRECISION] = precision
     return fused

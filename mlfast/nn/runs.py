@@ -13,12 +13,13 @@ from mlfast.graph import chains
 from mlfast.graph import operations as op
 from mlfast.graph.patterns import BY_CALL
 from mlfast.kernels.epilogue import Curve
+from mlfast.kernels.precision import planning
 from mlfast.nn.calls import calls_of, normalise_images, normalise_rows
 from mlfast.nn.layers import counts_batches
 from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
 from mlfast.ops.dispatch.internals import is_plain_cpu_call
 from mlfast.ops.dispatch.plans import Plans
-from mlfast.ops.precision import is_autocast
+from mlfast.ops.precision import in_float32, is_autocast, replaces_autocast
 
 #: Takes the module that the layers belong to, and the input and the values of their calls.
 RunPlan: TypeAlias = Callable[[nn.Module, list[Any]], Tensor]
@@ -88,9 +89,21 @@ class _Run:
             input = layout
         return steps
 
+    def _plan_for_autocast(self, values: Sequence[Any]) -> Any:
+        with torch.autocast("cpu", enabled=False):
+            plan = self._plan(*in_float32(values))
+
+        def run(owner: nn.Module, values: list[Any]) -> Tensor:
+            with torch.autocast("cpu", enabled=False):
+                return plan(owner, in_float32(values)).to(torch.get_autocast_dtype("cpu"))
+
+        return plan and run
+
     def _plan(self, *values: Any) -> Any:
         """A `RunPlan`, or None if the layers are better called one by one."""
         tensors = [value for value in values if isinstance(value, Tensor)]
+        if replaces_autocast(planning.precision, values[:1], values[1:]):
+            return self._plan_for_autocast(values)
         if on_gpu(tensors[0]) or is_autocast(tensors[0]) or not is_plain_cpu_call(tensors):
             return None
         try:

@@ -127,4 +127,4 @@ class FusedSequential(Mixin):
     """Runs an `nn.Sequential` as recorded runs of its layers, or else as chains of them."""
 
     def forward(self: Any, input: Any) -> Any:
-        return run_layers(self, flat_layers(self), input)
+        return self.in_own_precision(run_layers, self, flat_layers(self), input)

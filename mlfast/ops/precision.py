@@ -2,13 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mlfast.kernels.precision import HIGH
 from mlfast.ops.dispatch.internals import constant_when_compiled
 
 
@@ -50,6 +51,31 @@ def autocast_obstacle(tensor: Tensor) -> str | None:
     """For `choose_kernel`, in ops that follow autocast as torch's do."""
     is_lowered = is_autocast(tensor) and tensor.dtype != torch.float64
     return "autocast asks for half precision" if is_lowered else None
+
+
+def replaces_autocast(
+    precision: str, inputs: Sequence[Any] = (), state: Sequence[Any] = ()
+) -> bool:
+    """Whether our rounded products do the work that autocast gives to torch's half-precision ones.
+
+    They are more accurate, and faster unless the processor has a matrix unit. `inputs` may be
+    converted to float32. `state` may not, nor a vector, which could be a running statistic.
+    """
+    if precision != HIGH or not torch.is_autocast_enabled("cpu"):
+        return False
+    from mlfast.kernels.cpu.target import CPU_FEATURES, MULTIPLIES_HALVES
+
+    half = torch.get_autocast_dtype("cpu")
+    kept = [x for x in inputs if not (isinstance(x, Tensor) and x.dtype == half and x.ndim > 1)]
+    is_faster = MULTIPLIES_HALVES and not CPU_FEATURES.get("amx-bf16")
+    return is_faster and all(
+        x.dtype == torch.float32 for x in (*kept, *state) if isinstance(x, Tensor)
+    )
+
+
+def in_float32(values: Sequence[Any]) -> list[Any]:
+    """With each tensor among them converted."""
+    return [as_dtype(x, torch.float32) if isinstance(x, Tensor) else x for x in values]
 
 
 def full_precision(tensor: Tensor) -> AbstractContextManager[Any]:

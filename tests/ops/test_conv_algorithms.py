@@ -13,7 +13,7 @@ from mlfast import ops
 from mlfast.kernels.cpu.conv import choice, depthwise
 from mlfast.kernels.cpu.conv.winograd import signals
 from mlfast.kernels.cpu.target import lane_count
-from tests.accuracy import assert_identical, assert_near
+from tests.accuracy import ROUNDED_TOLERANCE, assert_identical, assert_near
 from tests.backends import on_backend, thread_count
 from tests.guard_pages import guard_pages
 from tests.ops import samples
@@ -70,7 +70,8 @@ def test_matches_float64_with_the_same_bits_on_any_threads(algorithm, data):
     tensors = leaves({key: draw(*RELAYOUTS)(t.float()) for key, t in sample.tensors.items()})
     exact = leaves(doubled(tensors))
     expected = samples.stock_conv2d_relu(**exact, **options)
-    cotangent = torch.randn(expected.shape) * ~samples.conv_kinks(**exact, **options)
+    tolerance, margin = (ROUNDED_TOLERANCE, 2e-2) if algorithm.is_rounded else (None, 1e-4)
+    cotangent = torch.randn(expected.shape) * ~samples.conv_kinks(margin=margin, **exact, **options)
 
     def run():
         out = ops.conv2d_relu(**tensors, **options)
@@ -82,7 +83,7 @@ def test_matches_float64_with_the_same_bits_on_any_threads(algorithm, data):
         with thread_count(3):
             assert_identical(run(), results)
     assert algorithm.name in chosen
-    assert_near(results, [expected, *gradients([expected], exact, [cotangent])])
+    assert_near(results, [expected, *gradients([expected], exact, [cotangent])], 1, tolerance)
 
 
 @pytest.mark.parametrize("group", [1, 4])

@@ -135,6 +135,11 @@ def subroutine(function: Function) -> Function:
     return function
 
 
+def overloaded(choose: Callable[..., Callable[..., Any]]) -> Callable[..., Any]:
+    """Return `f`, which calls the `jit` function that `choose` gives for its arguments' types."""
+    return primitive(lambda *arguments: _call(choose(*arguments), "alwaysinline", *arguments))
+
+
 def specialized(make: Callable[[Any], Callable[..., Any]]) -> Callable[..., Any]:
     """Return `f`, where `f(constant, ...)` calls the `jit` function `make(constant.value)`."""
     make = functools.cache(make)

@@ -31,6 +31,8 @@ class Algorithm(NamedTuple):
     is_uniform: bool = False
     #: If it can fill `Sink.totals`: for how many places, which the shapes alone decide.
     places: Callable[[Problem], int] | None = None
+    #: Whether it rounds float32 factors to 16 bits, which only `precision="high"` allows.
+    is_rounded: bool = False
 
 
 class GradientAlgorithm(NamedTuple):
@@ -42,3 +44,4 @@ class GradientAlgorithm(NamedTuple):
     #: Takes the inputs, the gradient and the taps. Fills the taps' gradient, and the bias's if any.
     run: Callable[[Problem, Tensor, Source, Tensor, Tensor, Tensor | None], None]
     is_staged: bool
+    is_rounded: bool = False

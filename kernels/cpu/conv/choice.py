@@ -9,13 +9,16 @@ import json
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import torch
+
 from mlfast.kernels.convolution import Problem
 from mlfast.kernels.cpu.conv import depthwise, direct, folded, implicit, implicit_gradient
 from mlfast.kernels.cpu.conv.algorithm import Algorithm, GradientAlgorithm, Work
 from mlfast.kernels.cpu.conv.winograd import forward as winograd
 from mlfast.kernels.cpu.conv.winograd import gradient as winograd_gradient
 from mlfast.kernels.cpu.conv.winograd import signals
-from mlfast.kernels.cpu.target import VECTOR_BITS
+from mlfast.kernels.cpu.target import MULTIPLIES_HALVES, VECTOR_BITS
+from mlfast.kernels.precision import HIGH, planning
 
 Either = TypeVar("Either", Algorithm, GradientAlgorithm)
 
@@ -27,12 +30,17 @@ FORWARD = (
     signals.FORWARD,
     direct.FORWARD,
     folded.FORWARD,
+    implicit.ROUNDED,
+    winograd.ROUNDED,
+    signals.ROUNDED,
 )
 GRADIENT = (
     implicit_gradient.GRADIENT,
     depthwise.GRADIENT,
     winograd_gradient.GRADIENT,
     direct.GRADIENT,
+    implicit_gradient.ROUNDED,
+    winograd_gradient.ROUNDED,
 )
 
 RATES_FILE = Path(__file__).with_name("rates.json")
@@ -81,5 +89,6 @@ def cost(algorithm: Either, problem: Problem, setting: Setting, threads: int = 1
 
 def cheapest(algorithms: tuple[Either, ...], problem: Problem, setting: Setting) -> Either:
     """The choice ignores the number of threads, which must not change a result."""
-    usable = [algorithm for algorithm in algorithms if algorithm.supports(problem)]
+    may_round = planning.precision == HIGH and problem.dtype == torch.float32 and MULTIPLIES_HALVES
+    usable = [x for x in algorithms if x.supports(problem) and (may_round or not x.is_rounded)]
     return min(usable, key=lambda algorithm: cost(algorithm, problem, setting))

@@ -21,6 +21,7 @@ from mlfast.kernels.cpu.conv.sink import Sink, select_channels
 from mlfast.kernels.cpu.conv.staging import padded_like
 from mlfast.kernels.cpu.conv.strips import Source
 from mlfast.kernels.cpu.epilogue import finish_column, is_light, light_finisher, scale_and_bias
+from mlfast.kernels.cpu.gemm import rounding
 from mlfast.kernels.cpu.gemm.packing import pack_panels
 from mlfast.kernels.cpu.gemm.tiles import (
     TALL_TILE,
@@ -34,7 +35,7 @@ from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.maps import as_long_rows, with_dense_channels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.norm.moments import sum_powers
-from mlfast.kernels.cpu.simd import Vector, broadcast, lane_numbers, lanes, where
+from mlfast.kernels.cpu.simd import Vector, broadcast, convert, lane_numbers, lanes, where
 from mlfast.kernels.cpu.target import VECTOR_REGISTERS, lane_count
 from mlfast.kernels.cpu.team import share_of
 from mlfast.kernels.cpu.threads import launch, thread_count
@@ -57,6 +58,7 @@ class _Operands(NamedTuple):
     sink: Sink
     filters: int  # in each group
     group_channels: int  # from one group's first channel to the next's
+    depth: int  # of one product
     ahead: int  # pixels, if the images come from beyond the cache and the weights do not, or 0
 
 
@@ -147,7 +149,7 @@ def _multiply_panel(
     buffers: _Buffers,
     start: int,
     panel: View,
-    sums: View,
+    depth: int,
     sink: Sink,
     first: int,
     count: int,
@@ -157,8 +159,8 @@ def _multiply_panel(
 
     Each tile is stored as soon as it is complete, so that the stores drain behind the next one.
     """
-    (taps, channels), like = panel.shape, broadcast(0, panel)
-    depth = channels if channels <= _DEPTH else ceil_div(channels, ceil_div(channels, _DEPTH))
+    (taps, channels), sums = panel.shape, buffers.sums[: tileable(count)]
+    like = convert(broadcast(0, panel), sums)
     taps_at_once, totals = _DEPTH // depth, vectors(sums, len(like))[:, 0]
     offsets = buffers.offsets
     line = strided(buffers.zeros, (offsets[channels - 1] + 1,), (1,))
@@ -211,18 +213,18 @@ def _implicit_block(
     _find_inputs(operands.inputs, reach, first, count, buffers)
 
     weights, filters = operands.weights, operands.filters
-    width, sums = weights.shape[3], buffers.sums[: tileable(count)]
+    width, depth = weights.shape[3], operands.depth
     first_panel, end_panel = share_of(len(weights), part, split.parts)
     for panel in range(first_panel, end_panel):
         group, offset = panel // ceil_div(filters, width), panel % ceil_div(filters, width) * width
         columns, done = min(width, filters - offset), 0
         for registers in each(VECTOR_REGISTERS):  # the widest tiles that leave no register idle
-            tile_width, channel = lanes(sums, registers), group * filters + offset
-            if columns - done > tile_width - lanes(sums):
+            tile_width, channel = lanes(weights, registers), group * filters + offset
+            if columns - done > tile_width - lanes(weights):
                 factors = vectors(weights[panel, :, :, done:], tile_width)[:, :, 0]
                 sink = select_channels(operands.sink, channel + done, channel + columns)
                 start = group * operands.group_channels
-                _multiply_panel(buffers, start, factors, sums, sink, first, count, operands.ahead)
+                _multiply_panel(buffers, start, factors, depth, sink, first, count, operands.ahead)
                 done += tile_width
         if len(operands.sink.totals) > 0:
             sink = select_channels(operands.sink, channel, channel + columns)
@@ -315,14 +317,9 @@ def _pack(problem: Problem, taps: Tensor) -> Tensor:
     return pack_panels(taps, _panel_width(problem), is_reversed=problem.is_mirrored)
 
 
-def _run(problem: Problem, source: Source, weights: Tensor, sink: Sink) -> None:
-    dtype, (reach, (inputs,)) = problem.dtype, long_rows(problem, source.pixels)
-    if _joins_taps(problem):
-        inputs, joined = padded_like(inputs, problem), problem.kernel
-        weights = weights.flatten(1, 2).unsqueeze(1)
-        reach = reach._replace(kernel=(1, 1), padding=(0, 0))
-    else:
-        inputs, joined = with_dense_channels(inputs), (1, 1)
+def _launch(
+    problem: Problem, reach: Reach, inputs: Tensor, weights: Tensor, offsets: Tensor, sink: Sink
+) -> None:
     out, residual = as_long_rows(sink.out, sink.residual)
     sink = sink._replace(out=out, residual=residual)
 
@@ -331,15 +328,57 @@ def _run(problem: Problem, source: Source, weights: Tensor, sink: Sink) -> None:
     pixels = ceil_div(ceil_div(problem.pixels, TALL_TILE), split.blocks) * TALL_TILE
     buffers = _Buffers(
         Scratch(torch.int64, (taps, pixels + lane_count(torch.int64)), is_zeroed=False),
-        Scratch(dtype, (pixels, panel), is_zeroed=False),
-        Scratch(dtype, (problem.groups * channels,)),
-        _offsets(inputs, problem.channels, joined, problem.dilation),
+        Scratch(problem.dtype, (pixels, panel), is_zeroed=False),
+        Scratch(inputs.dtype, (problem.groups * channels,)),
+        offsets,
     )
     ahead = _AHEAD_PIXELS * (is_cold(problem) and 0 < weights.nbytes <= 4 * _WEIGHTS_IN_L2)
-    operands = _Operands(inputs, weights, sink, problem.filters, problem.channels, ahead)
+    depth = ceil_div(channels, ceil_div(channels, _DEPTH))
+    if weights.dtype != problem.dtype:  # rounded products are cut between pieces
+        depth = min(channels, _DEPTH // rounding.PIECE * rounding.PIECE_WORDS)
+    operands = _Operands(inputs, weights, sink, problem.filters, channels, depth, ahead)
     cost = pixels * (weights.numel() + 16 * len(weights) * panel) // split.parts
     tasks = split.blocks * split.parts
     launch(_implicit_block, operands, reach, split, buffers, tasks=tasks, cost=cost)
+
+
+def _run(problem: Problem, source: Source, weights: Tensor, sink: Sink) -> None:
+    reach, (inputs,) = long_rows(problem, source.pixels)
+    if _joins_taps(problem):
+        inputs, joined = padded_like(inputs, problem), problem.kernel
+        weights = weights.flatten(1, 2).unsqueeze(1)
+        reach = reach._replace(kernel=(1, 1), padding=(0, 0))
+    else:
+        inputs, joined = with_dense_channels(inputs), (1, 1)
+    offsets = _offsets(inputs, problem.channels, joined, problem.dilation)
+    _launch(problem, reach, inputs, weights, offsets, sink)
+
+
+def _rounded_work(problem: Problem) -> Work:
+    work, rows = _work(problem), problem.inputs / problem.channels
+    del work["padded inputs"]
+    return work | {
+        "pieces": work["sums"] * problem.taps * ceil_div(problem.channels, rounding.PIECE),
+        "rounded rows": rows,
+        "rounded vectors": rows * ceil_div(problem.channels, 2 * lane_count(problem.dtype)),
+    }
+
+
+def _pack_rounded(problem: Problem, taps: Tensor) -> tuple[Tensor, Tensor]:
+    weights = _pack(problem, taps)
+    balance = rounding.balance_of(weights, problem.groups)
+    return rounding.round_panels(weights, balance), balance
+
+
+def _run_rounded(
+    problem: Problem, source: Source, packed: tuple[Tensor, Tensor], sink: Sink
+) -> None:
+    (reach, (inputs,)), (weights, balance) = long_rows(problem, source.pixels), packed
+    if reach.kernel == (1, 1) and reach.padding == (0, 0):  # so only what is read gets rounded
+        inputs = inputs[:, :: reach.stride[0], :: reach.stride[1]]
+        reach = reach._replace(stride=(1, 1))
+    words = rounding.round_images(with_dense_channels(inputs), balance)
+    _launch(problem, reach, words, weights, _offsets(words, weights.shape[2], (1, 1), (1, 1)), sink)
 
 
 FORWARD = Algorithm(
@@ -351,4 +390,12 @@ FORWARD = Algorithm(
     is_staged=False,
     is_uniform=True,
     places=_count_places,
+)
+ROUNDED = FORWARD._replace(
+    name="rounded implicit product",
+    supports=lambda problem: problem.taps > 0 and not _joins_taps(problem),
+    work=_rounded_work,
+    pack=_pack_rounded,
+    run=_run_rounded,
+    is_rounded=True,
 )

@@ -4,6 +4,7 @@ A task owns all taps of a block of channels and filters, for one share of the pi
 slice of both operands into cache, multiplies those, and moves on.
 """
 
+import functools
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from mlfast.kernels.cpu.conv.implicit import Reach, long_rows, reach_of
 from mlfast.kernels.cpu.conv.partials import add_partials, partials_for
 from mlfast.kernels.cpu.conv.strips import Source
 from mlfast.kernels.cpu.copy import clear, copy, copy_stack
+from mlfast.kernels.cpu.gemm import rounding
 from mlfast.kernels.cpu.gemm.packing import as_one_stack
 from mlfast.kernels.cpu.gemm.tiles import Foresighted, multiply_foresighted, tile_height, tileable
 from mlfast.kernels.cpu.job import Scratch
@@ -43,6 +45,7 @@ class _Buffers(NamedTuple):
     inputs: View  # (pixels, (tap, channel))
     gradient: View  # (pixels, filters)
     sums: View  # ((tap, channel), filters)
+    room: tuple[View, ...]
 
 
 @jit
@@ -81,12 +84,16 @@ def _to_fetch(upcoming: tuple[View, View], tile: int) -> tuple[int, int]:
 def _multiply_slices(
     buffers: _Buffers, rows: int, depth: int, filters: int, adds: bool, upcoming: tuple[View, View]
 ) -> None:
-    inputs, sums, done, tile = buffers.inputs, buffers.sums[: tileable(rows)], 0, 0
+    inputs, gradient = rounding.as_operands(
+        buffers.inputs[:depth, :rows], buffers.gradient[:depth, :filters], *buffers.room
+    )
+    depth, sums, done, tile = len(inputs), buffers.sums[: tileable(rows)], 0, 0
+    gradient = strided(gradient, (depth, sums.shape[1]), gradient.strides)
     lefts = strided(inputs, (1, len(sums), depth), (0, 1, inputs.strides[0]))
     for registers in each(VECTOR_REGISTERS):
         width = lanes(sums, registers)
         while filters - done > width - lanes(sums):
-            right, top = vectors(buffers.gradient[:, done:], width), 0
+            right, top = vectors(gradient[:, done:], width), 0
             rights = strided(right, (1, depth), (0, right.strides[0]))
             while top < len(sums):
                 end, (start, pace) = top + tile_height(len(sums) - top), _to_fetch(upcoming, tile)
@@ -129,8 +136,8 @@ def _implicit_share(
 
     images, rows, columns, _ = gradient.shape
     start, end = share_of(images * rows * columns, share, shares)
-    for first in range(start, end, _DEPTH):
-        depth, done = min(_DEPTH, end - first), 0
+    for first in range(start, end, len(buffers.inputs)):
+        depth, done = min(len(buffers.inputs), end - first), 0
         while done < depth:
             line, left = (first + done) // columns, (first + done) % columns
             run = gradient[line // rows, line % rows, left:][: depth - done]
@@ -139,7 +146,7 @@ def _implicit_share(
             _stage_run(inputs[line // rows], reach, line % rows, left, staged)
             done += len(run)
         height = stacks * count * target.shape[2]
-        upcoming = _from_pixel(inputs, gradient, reach.stride, min(first + _DEPTH, end - 1))
+        upcoming = _from_pixel(inputs, gradient, reach.stride, min(first + depth, end - 1))
         _multiply_slices(buffers, height, depth, target.shape[3], first > start, upcoming)
 
     step = buffers.sums.strides[0]
@@ -204,7 +211,13 @@ def _work(problem: Problem) -> Work:
 
 
 def _run(
-    problem: Problem, inputs: Tensor, source: Source, _: Tensor, out: Tensor, bias: Tensor | None
+    is_rounded: bool,
+    problem: Problem,
+    inputs: Tensor,
+    source: Source,
+    _: Tensor,
+    out: Tensor,
+    bias: Tensor | None,
 ) -> None:
     reach, (inputs, gradient) = long_rows(problem, inputs, source.pixels)
     if _is_better_swapped(problem):
@@ -214,10 +227,12 @@ def _run(
         tileable(problem.taps * block.channels),
         round_up(block.filters, lane_count(dtype)),
     )
+    depth = rounding.PIECE if is_rounded else _DEPTH
     buffers = _Buffers(
-        Scratch(dtype, (_DEPTH, rows), skew=0),
-        Scratch(dtype, (_DEPTH, filters), skew=0),
+        Scratch(dtype, (depth, rows), skew=0),
+        Scratch(dtype, (depth, filters), skew=0),
         Scratch(dtype, (rows, filters), skew=0, is_zeroed=False),
+        rounding.room_for(dtype, is_rounded, depth, rows, filters),
     )
     out = as_one_stack(out)
     partials, cost = partials_for(out, shares), problem.pixels // shares * rows * filters
@@ -228,4 +243,9 @@ def _run(
         sum_pixels(with_dense_channels(source.pixels), bias[None])
 
 
-GRADIENT = GradientAlgorithm("implicit gradient", lambda _: True, _work, _run, is_staged=False)
+GRADIENT = GradientAlgorithm(
+    "implicit gradient", lambda _: True, _work, functools.partial(_run, False), is_staged=False
+)
+ROUNDED = GRADIENT._replace(
+    name="rounded implicit gradient", run=functools.partial(_run, True), is_rounded=True
+)

@@ -4,6 +4,8 @@ The right-hand matrix and the result are cut into panels two registers wide. A t
 takes 12 accumulators, which with one row of the panel and one broadcast value is 15 of AVX2's 16
 registers, and hides the latency of two FMA units. AVX-512 has 32, and so room for a panel of four,
 which reads the left-hand matrix half as often.
+
+Integer operands with a float result are those of `rounding.py`.
 """
 
 from collections.abc import Callable
@@ -13,11 +15,21 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from mlfast.kernels.cpu.compiler.jit import jit, subroutine
+from mlfast.kernels.cpu.compiler.jit import jit, overloaded, subroutine
 from mlfast.kernels.cpu.compiler.primitive import Lowering, primitive
 from mlfast.kernels.cpu.compiler.unroll import unrolled
+from mlfast.kernels.cpu.gemm.rounding import PIECE_WORDS
 from mlfast.kernels.cpu.memory import round_up
-from mlfast.kernels.cpu.simd import VectorType, broadcast, coerce, lanes, shuffle, sum_each
+from mlfast.kernels.cpu.simd import (
+    VectorType,
+    as_floats,
+    broadcast,
+    coerce,
+    convert,
+    lanes,
+    shuffle,
+    sum_each,
+)
 from mlfast.kernels.cpu.target import CACHE_LINE, CPU_FEATURES, VECTOR_BITS, lane_count
 from mlfast.kernels.cpu.view import View, item_bytes, moved, prefetch, strided, vectors
 
@@ -146,19 +158,47 @@ def _gathered_step(lefts: Gathered, step: int, k: int) -> int:
 
 def _tile_in_registers(rows: int, row_of: Callable[..., View], step_to: Callable[..., int]) -> Any:
     @jit
-    def in_registers(lefts: Any, top: int, rights: View, like: Any, step: int) -> Any:
-        tile = tuple(broadcast(0, like) for _ in range(rows))
-        for term in range(len(rights)):
-            left, panel = tuple(row_of(lefts, term, top + row) for row in range(rows)), rights[term]
-            for k in range(len(panel)):
-                column, panel_row = step_to(lefts, step, k), panel[k]
-                tile = tuple(
-                    _multiply_add(left[row][column], panel_row, tile[row]) for row in range(rows)
-                )
-            step += len(panel)
+    def add_steps(tile: Any, lefts: Any, left: Any, panel: View, first: int, step: int) -> Any:
+        for k in range(first, len(panel)):
+            column, panel_row = step_to(lefts, step, k), panel[k]
+            tile = tuple(
+                _multiply_add(left[row][column], panel_row, tile[row]) for row in range(rows)
+            )
         return tile
 
-    return in_registers
+    @jit
+    def plain(lefts: Any, top: int, rights: View, like: Any, step: int) -> Any:
+        tile = tuple(broadcast(0, like) for _ in range(rows))
+        for term in range(len(rights)):
+            left = tuple(row_of(lefts, term, top + row) for row in range(rows))
+            tile = add_steps(tile, lefts, left, rights[term], 0, step + term * rights.shape[1])
+        return tile
+
+    @jit
+    def piece(lefts: Any, top: int, term: int, panel: View, first: int, step: int) -> Any:
+        """The sums of one piece, and their units."""
+        left = tuple(row_of(lefts, term, top + row) for row in range(rows))
+        sums = tuple(broadcast(0, panel) for _ in range(rows))
+        sums = add_steps(sums, lefts, left, panel[: first + PIECE_WORDS], first + 1, step)
+        column = step_to(lefts, step, first)
+        units = tuple(as_floats(broadcast(left[row][column], panel)) for row in range(rows))
+        return sums, tuple(units[row] * as_floats(panel[first]) for row in range(rows))
+
+    @jit
+    def rounded(lefts: Any, top: int, rights: View, like: Any, step: int) -> Any:
+        # The first piece goes apart, so that a tile with no other never leaves the registers.
+        sums, units = piece(lefts, top, 0, rights[0], 0, step)
+        tile = tuple(convert(sums[row], like) * units[row] for row in range(rows))
+        for term in range(len(rights)):
+            for first in range(0 if term else PIECE_WORDS, rights.shape[1], PIECE_WORDS):
+                start = step + term * rights.shape[1]
+                sums, units = piece(lefts, top, term, rights[term], first, start)
+                tile = tuple(tile[row] + convert(sums[row], like) * units[row] for row in range(rows))
+        return tile
+
+    return overloaded(
+        lambda _, __, rights, like, ___: plain if rights.scalar == like.scalar else rounded
+    )
 
 
 def _tile_product(rows: int, row_of: Callable[..., View], step_to: Callable[..., int]) -> Any:

@@ -12,6 +12,7 @@ from mlfast.kernels.cpu.program import Program
 from mlfast.kernels.cpu.recording import Recorder, recording_into, stand_in
 from mlfast.kernels.cpu.target import CACHE_LINE
 from mlfast.kernels.forking import preparing
+from mlfast.kernels.precision import call_in, planning
 from mlfast.kernels.sizes import round_up
 
 #: Launches the steps on the inputs. Each result covers a temporary of its own.
@@ -42,6 +43,7 @@ class Passes:
     """For inputs like `examples`, of which those that are `tracked` get gradients."""
 
     def __init__(self, forward: Forward, examples: Sequence[Any], tracked: Sequence[bool]) -> None:
+        self._precision = planning.precision
         self._inputs, recorder = list(map(stand_in, examples)), Recorder()
         self._tape = Tape([x for x, flag in zip(self._inputs, tracked, strict=True) if flag])
         with recording_into(recorder):
@@ -114,7 +116,8 @@ class Passes:
         is_reached = tuple(gradient is not None for gradient in gradients)
         if is_reached not in self._backward_passes:
             with preparing:
-                self._backward_passes[is_reached] = self._placed(*self._record_backward(is_reached))
+                recorded = call_in(self._precision, self._record_backward, is_reached)
+                self._backward_passes[is_reached] = self._placed(*recorded)
         program, positions, result_layouts = self._backward_passes[is_reached]
         results = [new_result(*layout) for layout in result_layouts]
         self._run(program, needed, block, [*(x for x in gradients if x is not None), *results])

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from mlfast.kernels.forking import preparing
+from mlfast.kernels.precision import planning
 from mlfast.ops.dispatch.backends import log
 from mlfast.ops.dispatch.internals import dispatch_keys, dispatch_state, is_transformed
 from mlfast.ops.dispatch.requests import request
@@ -59,7 +60,7 @@ def _thread_settings() -> Hashable:
     if is_transformed():
         raise _UndescribedError
     modes = torch.is_grad_enabled(), torch.get_default_dtype(), dispatch_state()
-    return modes, request.backend, torch.get_num_threads()
+    return modes, request.backend, planning.precision, torch.get_num_threads()
 
 
 class Plans:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlfast.kernels.precision import call_in, planning
 from mlfast.ops.dispatch import internals
 from mlfast.ops.dispatch.internals import Function
 from mlfast.ops.dispatch.plans import Plan, Planner, Plans
@@ -68,7 +69,7 @@ class KernelOp:
         self, name: str, setup_context: Callable[..., None], backward: Callable[..., Any]
     ) -> None:
         def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            ctx.backend = inputs[-1]
+            ctx.backend, ctx.precision = inputs[-1], planning.precision
             setup_context(ctx, inputs[:-1], output)
 
         def forward(ctx: Any, *arguments: Any) -> Any:
@@ -79,7 +80,7 @@ class KernelOp:
             return output
 
         def padded(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-            found = backward(ctx, *gradients)
+            found = call_in(ctx.precision, backward, ctx, *gradients)
             found = found if isinstance(found, tuple) else (found,)
             return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 

@@ -23,6 +23,7 @@ from mlfast.kernels.cpu.conv.winograd import hazards, transforms
 from mlfast.kernels.cpu.conv.winograd.transforms import SPAN, supports, tile_count, tile_size
 from mlfast.kernels.cpu.copy import clear, copy
 from mlfast.kernels.cpu.epilogue import absent
+from mlfast.kernels.cpu.gemm import rounding
 from mlfast.kernels.cpu.gemm.packing import pack_panels
 from mlfast.kernels.cpu.gemm.tiles import (
     PANEL_REGISTERS,
@@ -46,6 +47,7 @@ _LEAN_BLOCK_TILES = 64
 # Channels in one product. Their weights stay in L1, and a longer float32 sum would lose digits.
 _DEPTH, _LEAN_DEPTH = 256, 64
 _MOST_KEPT_FILTERS = 256 * 256  # 9 MB in float32
+_MOST_ROUNDED_FILTERS = 512 * 512  # 19 MB
 
 
 class Filters(NamedTuple):
@@ -54,6 +56,7 @@ class Filters(NamedTuple):
     taps: View  # as `Layer.taps`
     importance: View
     transformed: View  # (panels, 6, 6, channels, panel width); no panels for `LEAN`
+    balance: View  # empty unless `transformed` is rounded, and so holds words for its channels
 
 
 class _Split(NamedTuple):
@@ -67,6 +70,7 @@ class _Tiles(NamedTuple):
     peaks: View  # (6, window columns)
     verdicts: View  # (tiles,), from `inspect_tile`
     inputs: View  # (slices of the channels, 6, 6, tiles, depth)
+    unrounded: View  # for `ROUNDED`, one slice of one tile: (6, 6, depth)
     filters: View  # for `LEAN`, one slice of one panel: (6, 6, depth, panel width)
     products: View  # (tiles, 6, 6, panel width)
     repair: View  # (tile, tileable(tile), the task's padded channels)
@@ -90,46 +94,88 @@ def _transform_filters(panel: int, kernel: Constant, taps: View, transformed: Vi
 
 
 @jit
+def _transform_slice(window: View, out: View) -> None:
+    source, target = vectors(window), vectors(out)
+    for group in range(min(source.shape[2], target.shape[2])):
+        transforms.transform_input(source[:, :, group], target[:, :, group])
+
+
+@jit
+def _keep_tile(window: View, _: View, __: View, out: View) -> None:
+    for piece in range(len(out)):
+        _transform_slice(window[:, :, piece * out.shape[3] :], out[piece])
+
+
+@jit
+def _as_rows(square: View) -> View:
+    return strided(square, (SPAN * SPAN, square.shape[2]), square.strides[1:])
+
+
+@jit
+def _round_tile(window: View, balance: View, unrounded: View, out: View) -> None:
+    for piece in range(len(out)):
+        first = piece * rounding.PIECE
+        _transform_slice(window[:, :, first:], unrounded)
+        factors = balance[first : first + rounding.PIECE]
+        rounding.round_rows(_as_rows(unrounded), factors, _as_rows(out[piece]))
+
+
+_store_tile = rounding.by_precision(3, _keep_tile, _round_tile)
+
+
+@jit
 def _transform_inputs(
     layer: Layer,
-    importance: View,
+    filters: Filters,
     strips: tuple[int, int],
     safe_range: int,
     buffers: Buffers,
     tiles: _Tiles,
 ) -> int:
     """Fill `tiles.inputs` and `tiles.verdicts` from these strips. Returns the number of tiles."""
-    window, inputs, count = vectors(buffers.window), vectors(tiles.inputs), 0
+    window, count = vectors(buffers.window), 0
     for index in range(strips[0], strips[1]):
         strip = locate(layer.grid, index)
         read_inputs(layer, strip, buffers)
-        hazards.measure_pixels(used_part(buffers.window), importance, tiles.peaks)
+        hazards.measure_pixels(used_part(buffers.window), filters.importance, tiles.peaks)
         for left in range(0, strip.columns, layer.grid.tile):
             peaks, columns = tiles.peaks[:, left:], strip.columns - left
             tiles.verdicts[count] = hazards.inspect_tile(
                 window, peaks, layer.grid.tile, strip.rows, columns, safe_range
             )
-            for piece in range(len(inputs)):
-                source, target = window[:, left:, piece * inputs.shape[4] :], inputs[piece]
-                for group in range(min(source.shape[2], inputs.shape[4])):
-                    transforms.transform_input(source[:, :, group], target[:, :, count, group])
+            target = tiles.inputs[:, :, :, count]
+            _store_tile(buffers.window[:, left:], filters.balance, tiles.unrounded, target)
             count += 1
     return count
 
 
 @jit
+def _kept_filters(kernel: Constant, kept: View, taps: View, room: View) -> View:
+    return kept[0]
+
+
+@jit
+def _kept_or_new_filters(kernel: Constant, kept: View, taps: View, room: View) -> View:
+    if len(kept) > 0:
+        return kept[0]
+    _transform_panel(kernel, taps, room[:, :, : kept.shape[3]])
+    return room[:, :, : kept.shape[3]]
+
+
+_slice_of_filters = rounding.by_precision(1, _kept_or_new_filters, _kept_filters)
+
+
+@jit
 def _multiply_tiles(
-    kernel: Constant, filters: Filters, panel: int, channels: int, count: int, tiles: _Tiles
+    kernel: Constant, filters: Filters, panel: int, count: int, tiles: _Tiles
 ) -> None:
     """Compute `tiles.products` for `count` tiles and one panel."""
     depth, taps = tiles.inputs.shape[4], filters.taps[panel]
+    channels = filters.transformed.shape[3]
     for piece in range(len(tiles.inputs)):
         first, end = piece * depth, min((piece + 1) * depth, channels)
-        if len(filters.transformed) > 0:
-            weights = filters.transformed[panel, :, :, first:end]
-        else:
-            weights = tiles.filters[:, :, : end - first]
-            _transform_panel(kernel, taps[:, first:end], weights)
+        kept = filters.transformed[panel:, :, :, first:end]
+        weights = _slice_of_filters(kernel, kept, taps[:, first:end], tiles.filters)
         for point in range(SPAN * SPAN):
             i, j = point // SPAN, point % SPAN
             upcoming = address(weights[i, j]) + weights.strides[1] * item_bytes(taps)
@@ -194,11 +240,11 @@ def _winograd_block(
 ) -> None:
     strips = share_of(layer.grid.strips, task // split.parts, split.blocks)
     first, end = share_of(len(layer.taps), task % split.parts, split.parts)
-    count = _transform_inputs(layer, filters.importance, strips, safe_range, buffers, tiles)
+    count = _transform_inputs(layer, filters, strips, safe_range, buffers, tiles)
 
-    width, channels = layer.taps.shape[3], layer.source.pixels.shape[3]
+    width = layer.taps.shape[3]
     for panel in range(first, end):
-        _multiply_tiles(kernel, filters, panel, channels, count, tiles)
+        _multiply_tiles(kernel, filters, panel, count, tiles)
         sums = buffers.sums[:, :, (panel - first) * width :]
         _transform_products(kernel, count, tiles.products, sums)
 
@@ -247,12 +293,17 @@ def _pack(is_lean: bool, problem: Problem, taps: Tensor) -> Filters:
     dtype, channels = problem.dtype, problem.channels
     depth, width = round_up(channels, lane_count(dtype)), panel_width(dtype)
     packed = pack_panels(taps, width, depth=depth, is_reversed=problem.is_mirrored)
-    transformed = absent(dtype, 5)
-    if not is_lean:
-        transformed = temporary(packed, len(packed), SPAN, SPAN, channels, width)
-        kernel, cost = Constant(problem.kernel[0]), 200 * channels * width
-        launch(_transform_filters, kernel, packed, transformed, tasks=len(packed), cost=cost)
-    return Filters(packed, hazards.channel_importance(packed, depth), transformed)
+    transformed = temporary(packed, 0 if is_lean else len(packed), SPAN, SPAN, channels, width)
+    kernel, cost = Constant(problem.kernel[0]), 200 * channels * width
+    launch(_transform_filters, kernel, packed, transformed, tasks=len(transformed), cost=cost)
+    return Filters(packed, hazards.channel_importance(packed, depth), transformed, absent(dtype, 1))
+
+
+def _pack_rounded(problem: Problem, taps: Tensor) -> Filters:
+    filters = _pack(False, problem, taps)
+    balance = rounding.balance_of(filters.taps)[:, :, : problem.channels]
+    words = rounding.round_panels(filters.transformed.flatten(1, 2), balance)
+    return filters._replace(transformed=words.unflatten(1, (SPAN, SPAN)), balance=balance[0, 0])
 
 
 def _run(problem: Problem, source: Source, filters: Filters, sink: Sink) -> None:
@@ -261,13 +312,19 @@ def _run(problem: Problem, source: Source, filters: Filters, sink: Sink) -> None
     (panel_count, _, channels, width), grid = filters.taps.shape, layer.grid
     split = _split_tasks(grid, filters.taps, is_lean)
     count = tileable(ceil_div(grid.strips, split.blocks) * grid.strip_columns // tile)
-    part, depth = ceil_div(panel_count, split.parts) * width, _LEAN_DEPTH if is_lean else _DEPTH
-    pieces, depth = ceil_div(problem.channels, depth), min(depth, channels)
+    part, stored = ceil_div(panel_count, split.parts) * width, filters.transformed
+    is_rounded = stored.dtype != dtype
+    if is_rounded:
+        depth = min(rounding.PIECE_WORDS, stored.shape[3])
+    else:
+        depth = min(_LEAN_DEPTH if is_lean else _DEPTH, channels)
+    pieces = ceil_div(stored.shape[3], depth)
     buffers = plan_buffers(dtype, layer.geometry, grid, channels, count * tile, part)
     tiles = _Tiles(
         Scratch(torch.int64, buffers.window.shape[:2]),
         Scratch(torch.int64, (count,)),
-        Scratch(dtype, (pieces, SPAN, SPAN, count, depth), skew=2, is_zeroed=False),
+        Scratch(stored.dtype, (pieces, SPAN, SPAN, count, depth), skew=2, is_zeroed=False),
+        Scratch(dtype, (SPAN, SPAN, min(rounding.PIECE, channels) * is_rounded), is_zeroed=False),
         Scratch(dtype, (SPAN, SPAN, depth if is_lean else 0, width), skew=1, is_zeroed=False),
         Scratch(dtype, (count, SPAN, SPAN, width), skew=0, is_zeroed=False),
         Scratch(dtype, (tile, tileable(tile), part), is_zeroed=False),
@@ -278,7 +335,7 @@ def _run(problem: Problem, source: Source, filters: Filters, sink: Sink) -> None
         layer,
         filters,
         split,
-        hazards.safe_range(problem),
+        hazards.safe_range(problem, is_rounded),
         buffers,
         tiles,
         tasks=split.blocks * split.parts,
@@ -294,6 +351,10 @@ def _is_worth_keeping(problem: Problem) -> bool:
     return supports(problem) and problem.channels * problem.filters <= _MOST_KEPT_FILTERS
 
 
+def _is_worth_rounding(problem: Problem) -> bool:
+    return supports(problem) and problem.channels * problem.filters <= _MOST_ROUNDED_FILTERS
+
+
 def _algorithm(name: str, applies: Callable[[Problem], bool], is_lean: bool) -> Algorithm:
     work, pack = functools.partial(_work, is_lean), functools.partial(_pack, is_lean)
     return Algorithm(name, applies, work, pack, _run, is_staged=True, places=_places)
@@ -301,3 +362,6 @@ def _algorithm(name: str, applies: Callable[[Problem], bool], is_lean: bool) -> 
 
 FORWARD = _algorithm("Winograd", _is_worth_keeping, is_lean=False)
 LEAN = _algorithm("lean Winograd", supports, is_lean=True)
+ROUNDED = FORWARD._replace(
+    name="rounded Winograd", supports=_is_worth_rounding, pack=_pack_rounded, is_rounded=True
+)

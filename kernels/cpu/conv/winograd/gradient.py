@@ -1,5 +1,6 @@
 """The weight's gradient by Winograd's method."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from mlfast.kernels.cpu.conv.shares import Shares, StripPair
 from mlfast.kernels.cpu.conv.strips import Grid, Source, Strip, locate, used_part
 from mlfast.kernels.cpu.conv.winograd import hazards, transforms
 from mlfast.kernels.cpu.conv.winograd.transforms import SPAN, supports, tile_count, tile_size
+from mlfast.kernels.cpu.gemm import rounding
 from mlfast.kernels.cpu.gemm.packing import pack_panels
 from mlfast.kernels.cpu.gemm.tiles import (
     TALL_TILE,
@@ -29,6 +31,7 @@ from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, address, item_bytes, local, strided, vectors
 
 _BLOCK_TILES = 24  # the depth of one product: more would push the sums out of L2
+_ROUNDED_BLOCK_TILES = 96  # with fewer, rounding costs more than it saves
 _ROWS_AHEAD = 5  # of an image: those of a strip, and one of the next
 
 
@@ -37,6 +40,8 @@ class _Tiles(NamedTuple):
     inputs: View  # (6, 6, tiles, input channels)
     gradients: View  # (6, 6, tiles, output channels)
     sums: View  # (6, 6, input channels, output channels)
+    room: tuple[View, ...]
+    safe_range: int
 
 
 @jit
@@ -53,7 +58,7 @@ def _transform_strip(
     window, gradient, tile = vectors(buffers.window), vectors(buffers.gradient), job.grid.tile
     for left in range(0, strip.columns, tile):
         rows, columns, peaks = strip.rows, min(tile, strip.columns - left), tiles.peaks[:, left:]
-        verdict = hazards.inspect_tile(window, peaks, tile, rows, columns, hazards.ACTIVATION_RANGE)
+        verdict = hazards.inspect_tile(window, peaks, tile, rows, columns, tiles.safe_range)
         if verdict == hazards.UNSAFE:
             direct.correlate(
                 buffers.window[:, left:],
@@ -99,8 +104,7 @@ def _multiply_block(
     job: Shares, tiles: _Tiles, count: int, adds: bool, first: int, end: int
 ) -> None:
     """Meanwhile, half of the points fetch these strips' inputs, and the others their gradient."""
-    gradients, totals, half = panels(tiles.gradients), panels(tiles.sums), SPAN * SPAN // 2
-    steps = max(count * ceil_div(totals.shape[2], TALL_TILE), 1)
+    totals, half = panels(tiles.sums), SPAN * SPAN // 2
     for point in range(SPAN * SPAN):
         i, j, images = (
             point // SPAN,
@@ -108,14 +112,18 @@ def _multiply_block(
             job.inputs if point < half else job.gradient.pixels,
         )
         start, nbytes = _upcoming(images, job.grid, first, end)
-        part, inputs = nbytes // (half * totals.shape[3]), tiles.inputs[i, j]
-        lefts = strided(inputs, (1, inputs.shape[1], count), (0, 1, inputs.strides[0]))
+        inputs, gradients = rounding.as_operands(
+            tiles.inputs[i, j, :count], tiles.gradients[i, j, :count], *tiles.room
+        )
+        part, depth = nbytes // (half * totals.shape[3]), len(inputs)
+        steps = max(depth * ceil_div(totals.shape[2], TALL_TILE), 1)
+        lefts = strided(inputs, (1, inputs.shape[1], depth), (0, 1, inputs.strides[0]))
         pace = part // steps + 1 if part < steps * CACHE_LINE else 0
         for panel in range(totals.shape[3]):
             ahead = Foresighted(
                 lefts, start + (point % half * totals.shape[3] + panel) * part, pace
             )
-            rights = strided(gradients[i, j, :, panel], (1, count), (0, gradients.strides[2]))
+            rights = strided(panels(gradients)[:, panel], (1, depth), (0, gradients.strides[0]))
             multiply_foresighted(ahead, rights, totals[i, j, :, panel], adds)
 
 
@@ -159,6 +167,7 @@ def _work(problem: Problem) -> Work:
 
 
 def _run(
+    is_rounded: bool,
     problem: Problem,
     inputs: Tensor,
     gradient: Source,
@@ -171,13 +180,15 @@ def _run(
     job, buffers = shares.divide(problem, inputs, gradient, tile_size(side), multiple)
     group_in, group_out = buffers.window.shape[2], buffers.gradient.shape[2]
     strip_tiles = job.grid.strip_columns // job.grid.tile
-    blocks = ceil_div(job.share_strips * strip_tiles, _BLOCK_TILES)
+    blocks = ceil_div(job.share_strips * strip_tiles, _ROUNDED_BLOCK_TILES if is_rounded else _BLOCK_TILES)
     count = strip_tiles * ceil_div(job.share_strips, blocks)
     tiles = _Tiles(
         Scratch(torch.int64, buffers.window.shape[:2]),
         Scratch(dtype, (SPAN, SPAN, count, group_in), skew=1, is_zeroed=False),
         Scratch(dtype, (SPAN, SPAN, count, group_out), skew=1, is_zeroed=False),
         Scratch(dtype, (SPAN, SPAN, group_in, group_out), skew=1, is_zeroed=False),
+        rounding.room_for(dtype, is_rounded, count, group_in, group_out),
+        hazards.safe_range(problem._replace(is_gradient=False), is_rounded),
     )
     # Here the weights only tell the channels' units, and one panel of them does that.
     packed = pack_panels(taps[..., : panel_width(dtype)], panel_width(dtype))
@@ -187,4 +198,9 @@ def _run(
     shares.store(job, buffers, out, bias)
 
 
-GRADIENT = GradientAlgorithm("Winograd gradient", supports, _work, _run, is_staged=True)
+GRADIENT = GradientAlgorithm(
+    "Winograd gradient", supports, _work, functools.partial(_run, False), is_staged=True
+)
+ROUNDED = GRADIENT._replace(
+    name="rounded Winograd gradient", run=functools.partial(_run, True), is_rounded=True
+)

@@ -21,15 +21,18 @@ UNSAFE = -1
 
 # The largest safe ratio, as a power of two, of a tile's inputs to those of one of its outputs.
 ACTIVATION_RANGE = 10  # leaves errors of about 1e-4 of that output's scale in float32
+_ROUNDED_RANGE = 4  # about 1e-2 at worst, where the products have 16 bits
 _ANY_RANGE = 2047  # for gradients, where small values beside large ones are normal and harmless
 _LEAST_IMPORTANCE = 2.0**-24  # so that a value near overflow shows in any channel
 _ABOVE_ALL = (1 << 63) - 1
 _HEADROOM = 32  # powers of two below overflow, for the transforms' gain and the weights
 
 
-def safe_range(problem: Problem) -> int:
+def safe_range(problem: Problem, is_rounded: bool) -> int:
     """For the inputs of this problem."""
-    return _ANY_RANGE if problem.is_gradient else ACTIVATION_RANGE
+    if problem.is_gradient:
+        return _ANY_RANGE
+    return _ROUNDED_RANGE if is_rounded else ACTIVATION_RANGE
 
 
 @jit

@@ -20,6 +20,8 @@ from mlfast.kernels.cpu.conv.winograd import hazards, transforms
 from mlfast.kernels.cpu.conv.winograd.forward import Filters
 from mlfast.kernels.cpu.conv.winograd.transforms import SPAN, tile_size
 from mlfast.kernels.cpu.copy import copy
+from mlfast.kernels.cpu.epilogue import absent
+from mlfast.kernels.cpu.gemm import rounding
 from mlfast.kernels.cpu.gemm.packing import pack_panels
 from mlfast.kernels.cpu.gemm.tiles import (
     PANEL_REGISTERS,
@@ -51,6 +53,7 @@ class _Cut(NamedTuple):
 class _Tiles(NamedTuple):
     peaks: View  # (1, window columns)
     inputs: View  # (6, tiles, (piece, padded channel))
+    rounded: View  # the same in words, if the filters are
     products: View  # (tiles, 6, panel width)
     repair: View  # (1, tileable(tile), padded filters)
 
@@ -93,23 +96,30 @@ def _signal_strip(
     layer: Layer,
     filters: Filters,
     cut: _Cut,
+    depth: int,
     safe_range: int,
     buffers: Buffers,
     tiles: _Tiles,
 ) -> None:
     strip, tile, sums = locate(layer.grid, index), tile_size(cut.taps), buffers.sums
-    count, depth = ceil_div(strip.columns, tile), tiles.inputs.shape[2]
+    count = ceil_div(strip.columns, tile)
     read_inputs(layer, strip, buffers)
     _transform_inputs(buffers.window[0], cut, count, tiles.inputs)
+    lefts = tuple(
+        rounding.as_left_operand(
+            tiles.inputs[point, : tileable(count)], filters.balance, tiles.rounded[point]
+        )
+        for point in range(SPAN)
+    )
     for panel in range(len(layer.taps)):
         for point in range(SPAN):
             out = panels(tiles.products)[: tileable(count), point, 0]
-            for first in range(0, depth, _DEPTH):
-                weights = filters.transformed[panel, point, first : first + _DEPTH]
+            for first in range(0, filters.transformed.shape[2], depth):
+                weights = filters.transformed[panel, point, first : first + depth]
                 upcoming = address(weights) + len(weights) * weights.strides[0] * item_bytes(
                     weights
                 )
-                inputs = Streamed(tiles.inputs[point, :, first:], upcoming)
+                inputs = Streamed(lefts[point][:, first:], upcoming)
                 multiply_streamed(inputs, panels(weights)[:, 0], out, first > 0)
         for at in range(count):
             for part in range(PANEL_REGISTERS):
@@ -165,7 +175,16 @@ def _pack(problem: Problem, taps: Tensor) -> Filters:
     transformed = temporary(packed, len(packed), SPAN, cut.pieces * depth, width)
     arguments, cost = (Constant(cut.taps), cut, packed, transformed), 4 * transformed[0].numel()
     launch(_transform_filters, *arguments, tasks=len(packed), cost=cost)
-    return Filters(packed, hazards.channel_importance(packed, depth), transformed)
+    return Filters(
+        packed, hazards.channel_importance(packed, depth), transformed, absent(problem.dtype, 1)
+    )
+
+
+def _pack_rounded(problem: Problem, taps: Tensor) -> Filters:
+    filters = _pack(problem, taps)
+    balance = rounding.balance_of(filters.transformed)
+    words = rounding.round_panels(filters.transformed, balance)
+    return filters._replace(transformed=words, balance=balance[0, 0])
 
 
 def _run(problem: Problem, source: Source, filters: Filters, sink: Sink) -> None:
@@ -178,16 +197,20 @@ def _run(problem: Problem, source: Source, filters: Filters, sink: Sink) -> None
     # A window that also holds what the pieces' missing taps read.
     padded = layer.geometry._replace(kernel=(1, cut.pieces * cut.taps))
     buffers = plan_buffers(dtype, padded, grid, channels, columns, panel_count * width)
+    stored, is_rounded = filters.transformed, filters.transformed.dtype != dtype
     tiles = _Tiles(
         Scratch(torch.int64, buffers.window.shape[:2]),
         Scratch(dtype, (SPAN, count, cut.pieces * channels), skew=1, is_zeroed=False),
+        Scratch(stored.dtype, (SPAN, count, stored.shape[2] * is_rounded), is_zeroed=False),
         Scratch(dtype, (count, SPAN, width), is_zeroed=False),
         Scratch(dtype, (1, tileable(tile), panel_count * width), is_zeroed=False),
     )
-    arguments = Constant(cut.taps), layer, filters, cut, hazards.safe_range(problem), buffers, tiles
+    limits = rounding.PIECE_WORDS if is_rounded else _DEPTH, hazards.safe_range(problem, is_rounded)
+    arguments = Constant(cut.taps), layer, filters, cut, *limits, buffers, tiles
     launch(
         _signal_strip, *arguments, tasks=grid.strips, cost=2 * count * filters.transformed.numel()
     )
 
 
 FORWARD = Algorithm("signal Winograd", _supports, _work, _pack, _run, is_staged=True)
+ROUNDED = FORWARD._replace(name="rounded signal Winograd", pack=_pack_rounded, is_rounded=True)
