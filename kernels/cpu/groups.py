@@ -22,12 +22,12 @@ from mlfast.kernels.cpu.simd import (
     minimum,
     where,
 )
-from mlfast.kernels.cpu.target import VECTOR_BITS, lane_count
+from mlfast.kernels.cpu.target import REGISTER_COUNT, lane_count
 from mlfast.kernels.cpu.view import View, strided, vectors
 from mlfast.kernels.eigh_sign import TIE_IN_EPS
 
 REGISTERS = 2  # a rotation is one long chain of dependent operations: run two side by side
-_TILE = 3 if VECTOR_BITS == 512 else 2  # the side of a product's tile that the registers hold
+_TILE = 3 if REGISTER_COUNT == 32 else 2  # the side of a product's tile that the registers hold
 _RUN = 12  # terms of a long sum that are added apart, so that equal ones do not pile up rounding
 _MOST_SORTED_IN_LANES = 6  # rows: that moves n³ vectors, where scattering moves n² scalars a lane
 

@@ -1,6 +1,7 @@
 """The processor that kernels are compiled for."""
 
 import os
+import platform
 
 import torch
 from llvmlite import binding
@@ -21,9 +22,12 @@ def _vector_bits() -> int:
 
 VECTOR_BITS = _vector_bits()
 
+_IS_NEON = VECTOR_BITS == 128 and platform.machine() in ("aarch64", "arm64")
+REGISTER_COUNT = 32 if VECTOR_BITS == 512 or _IS_NEON else 16
+
 #: How many registers a kernel treats as one vector, widest first. Six rows of the widest, a row of
-#: factors and one more register must fit: AVX-512 has 32, and the others count as having 16.
-VECTOR_REGISTERS = (4, 2, 1) if VECTOR_BITS == 512 else (2, 1)
+#: factors and one more register must fit.
+VECTOR_REGISTERS = (4, 2, 1) if REGISTER_COUNT == 32 else (2, 1)
 
 #: Whether pairs of int16 multiply faster than floats do.
 MULTIPLIES_HALVES = bool(CPU_FEATURES.get("avx2"))
