@@ -41,15 +41,11 @@ HEADLINES = {
 }
 
 
-def _machine(run, peak):
-    versions = ", ".join(
-        f"{name} {importlib.metadata.version(name)}"
-        for name in ("torch", "numba", "numpy", "scikit-learn", "onnxruntime")
-    )
+def _machine(peak):
+    """A line under each table, as tables may be measured apart."""
     return (
-        f"{run['machine_info']['cpu']['brand_raw']} ({CPU_NAME}), "
-        f"{torch.get_num_threads()} threads, {VECTOR_BITS}-bit vectors, "
-        f"float32 peak {peak / 1e9:.0f} GFLOP/s.\n{versions}."
+        f"*{CPU_NAME}, {torch.get_num_threads()} threads, {VECTOR_BITS}-bit vectors, "
+        f"peak {peak / 1e9:.0f} GFLOP/s, torch {importlib.metadata.version('torch')}.*"
     )
 
 
@@ -80,9 +76,9 @@ def _chart(rows):
 def main(results_path, docs):
     run, peak = json.loads(results_path.read_text()), peak_flops()
     path = docs / "benchmarks.md"
-    page = _replace_block(path.read_text(), "machine", _machine(run, peak))
+    page = path.read_text()
     for name, table in tables(results_of(run), peak).items():
-        page = _replace_block(page, name, table)
+        page = _replace_block(page, name, f"{table}\n\n{_machine(peak)}")
     path.write_text(page)
     headlines = [(label, _speed_ups(page)[work]) for label, work in HEADLINES.items()]
     _chart(headlines).savefig(docs / "headlines.png", dpi=90)

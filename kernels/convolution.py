@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 
 from mlfast.kernels.sizes import ceil_div
 
-Pair: TypeAlias = tuple[int, int]  # vertical, horizontal
+type Pair = tuple[int, int]  # vertical, horizontal
 
 
 class Problem(NamedTuple):

@@ -2,9 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any
 
 HIGHEST, HIGH = "highest", "high"
 
@@ -25,7 +23,7 @@ def check_precision(precision: object) -> str:
     return precision
 
 
-def call_in(precision: str, function: Callable[..., Result], *arguments: Any) -> Result:
+def call_in[Result](precision: str, function: Callable[..., Result], *arguments: Any) -> Result:
     """Under `HIGH`, a float32 layer may take an algorithm that rounds its factors to 16 bits."""
     previous, planning.precision = planning.precision, precision
     try:

@@ -41,7 +41,7 @@ def test_high_precision_inference(benchmark, name, batch):
 
 
 def agree(ours, theirs):
-    """Many ReLUs then fall on the other side of 0, so the gradients need only point the same way."""
+    """Many ReLUs fall on the other side of 0, so the gradients need only point the same way."""
     _SAME_OUTPUT(ours[0], theirs[0])
     gradients = (torch.cat([grad.flatten() for grad in x[1]]).double() for x in (ours, theirs))
     assert torch.cosine_similarity(*gradients, 0, eps=0) > 0.9

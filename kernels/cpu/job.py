@@ -4,7 +4,7 @@ import array
 import functools
 import struct
 from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from numba.core import types
@@ -16,7 +16,7 @@ from mlfast.kernels.cpu.memory import round_up
 from mlfast.kernels.cpu.target import CACHE_LINE
 from mlfast.kernels.cpu.view import ViewType
 
-Place: TypeAlias = tuple[int, int]  # the index of a base address, and an offset in bytes
+type Place = tuple[int, int]  # the index of a base address, and an offset in bytes
 
 
 class Scratch:

@@ -9,7 +9,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -19,7 +19,7 @@ from numba.extending import models, register_model
 from mlfast.kernels.cpu.compiler.primitive import Lowering, define, primitive
 from mlfast.kernels.cpu.target import CPU_FEATURES, VECTOR_BITS
 
-Vector: TypeAlias = Any  # for annotations: vectors exist only in compiled code
+type Vector = Any  # for annotations: vectors exist only in compiled code
 
 
 class VectorType(types.Type):

@@ -9,7 +9,7 @@ for its sign.
 import math
 import operator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numba
 from llvmlite import ir
@@ -22,7 +22,7 @@ from mlfast.kernels.cpu.compiler.primitive import Lowering, define, pick_integer
 from mlfast.kernels.cpu.simd import VectorType, coerce, native_lanes, shuffle
 from mlfast.kernels.cpu.target import CACHE_LINE
 
-View: TypeAlias = Any  # for annotations: views exist only in compiled code
+type View = Any  # for annotations: views exist only in compiled code
 
 _index = cgutils.intp_t
 

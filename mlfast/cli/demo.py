@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,8 +25,6 @@ _HIDDEN_UNITS, _RBM_UPDATES, _RBM_STEPS, _RBM_LR = 256, 1200, 10, 0.05
 _CHAINS, _CHAIN_STEPS = 512, 200
 _CHANNELS, _HIDDEN, _CLASSES, _MOST_EPOCHS = (32, 64), 128, 10, 30
 
-Result = TypeVar("Result")
-
 
 class _Row(NamedTuple):
     """One line of the report."""
@@ -40,7 +38,7 @@ class _Row(NamedTuple):
     figures: Mapping[str, Callable[[], Any]]
 
 
-def _timed(work: Callable[..., Result], *args: Any, **kwargs: Any) -> tuple[Result, float]:
+def _timed[Result](work: Callable[..., Result], *args: Any, **kwargs: Any) -> tuple[Result, float]:
     start = time.perf_counter()
     return work(*args, **kwargs), time.perf_counter() - start
 

@@ -4,12 +4,12 @@ import copy
 import importlib.util
 import io
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-Run: TypeAlias = Callable[[], Any]
+type Run = Callable[[], Any]
 
 
 def channels_last(model: nn.Module, x: Tensor) -> tuple[nn.Module, Tensor]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from mlfast.ops.checks import check_fits
 from mlfast.ops.conv.arguments import image_shape, read_geometry
 
 #: Given a result's shape and the axis of its channels, from the end, returns the tensor to fill.
-Destination: TypeAlias = Callable[[Sequence[int], int], Tensor]
+type Destination = Callable[[Sequence[int], int], Tensor]
 
 _ROLES = {
     Operator.ADD: "shift",

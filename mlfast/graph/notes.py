@@ -1,7 +1,7 @@
 """What became of each convolution in the graphs that have run, for `fusion_report`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
@@ -11,7 +11,7 @@ from mlfast.graph import operations as op
 from mlfast.graph.steps import Steps
 
 #: By an input of a graph that a product's weight comes from.
-Notes: TypeAlias = dict[fx.Node, str]
+type Notes = dict[fx.Node, str]
 
 _by_weight = WeakIdKeyDictionary()
 

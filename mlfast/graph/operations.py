@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from mlfast.kernels.epilogue import IDENTITY, Activation, Merge, Pool
 
-Value: TypeAlias = Any
+type Value = Any
 
 
 class Convolve(NamedTuple):
@@ -178,4 +178,4 @@ class Chain(NamedTuple):
     pooling: Pooling | None = None
 
 
-Operation: TypeAlias = Any  # one of the above
+type Operation = Any  # one of the above

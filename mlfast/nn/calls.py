@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from mlfast.nn.layers import ConvReLU1d, ConvReLU2d, LinearReLU, PixelRows, norm
 from mlfast.ops.dispatch.internals import has_hooks, named_layers
 
 #: A function, the arguments after its input that differ from call to call, and then its options.
-Call: TypeAlias = tuple[Callable[..., Tensor], tuple[Any, ...], tuple[Any, ...]]
+type Call = tuple[Callable[..., Tensor], tuple[Any, ...], tuple[Any, ...]]
 
 _RELU: Call = F.relu, (), ()
 _POOLS: dict[tuple[int, str], Any] = {

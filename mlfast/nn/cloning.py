@@ -7,7 +7,7 @@ import functools
 import operator
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,6 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from mlfast.kernels.precision import call_in
 from mlfast.ops.dispatch.internals import BUFFERS, COMPILED_CALL, WrappedHook, compiled_original
-
-Model = TypeVar("Model", bound=nn.Module)
 
 #: Where `freeze` keeps what it has captured of a module.
 CAPTURE = "_mlfast_capture"
@@ -145,7 +143,7 @@ class _Cloner:
         return functools.update_wrapper(rebound, function)
 
 
-def clone(model: Model, convert: Callable[[Tensor], Tensor] = _share) -> Model:
+def clone[Model: nn.Module](model: Model, convert: Callable[[Tensor], Tensor] = _share) -> Model:
     """Copy a model's modules and containers, passing each tensor through `convert`.
 
     Unlike `copy.deepcopy`, this shares other objects, so a hook still reports to its owner. The

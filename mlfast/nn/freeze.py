@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mlfast.graph.capture import Capture
 from mlfast.graph.weights import Weights
 from mlfast.kernels.precision import HIGHEST, check_precision
-from mlfast.nn.cloning import CAPTURE, Mixin, Model, clone, keeps_its_class, mix_in
+from mlfast.nn.cloning import CAPTURE, Mixin, clone, keeps_its_class, mix_in
 from mlfast.nn.fuse import FastConv, has_stock_convolution
 from mlfast.ops.dispatch.backends import has_open_sizes
 from mlfast.ops.dispatch.internals import count_dispatch_modes, has_global_hooks, is_transformed
@@ -60,7 +60,7 @@ def _private(tensor: Tensor) -> Tensor:
     return nn.Parameter(copied, requires_grad=False) if isinstance(tensor, nn.Parameter) else copied
 
 
-def freeze(model: Model, *, precision: str = HIGHEST) -> Model:
+def freeze[Model: nn.Module](model: Model, *, precision: str = HIGHEST) -> Model:
     """Return a snapshot of `model.eval()` that runs as fast as mlfast can make it.
 
     Its `forward` is captured by torch's compiler on the first call. Norms, residuals, activations

@@ -15,7 +15,6 @@ from mlfast.kernels.precision import HIGHEST, check_precision
 from mlfast.nn.cloning import (
     PRECISION,
     Mixin,
-    Model,
     clone,
     keeps_its_class,
     mix_in,
@@ -95,7 +94,7 @@ def fast_mixin(module: nn.Module) -> type[Mixin] | None:
     return _BY_CLASS.get(original_class(module))
 
 
-def fuse(model: Model, *, precision: str = HIGHEST) -> Model:
+def fuse[Model: nn.Module](model: Model, *, precision: str = HIGHEST) -> Model:
     """Return a model that computes the same function on mlfast's ops, for training or inference.
 
     It shares `model`'s parameters and buffers, and has its state_dict keys, methods, attributes and

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,9 +22,9 @@ from mlfast.ops.dispatch.plans import Plans
 from mlfast.ops.precision import in_float32, is_autocast, replaces_autocast
 
 #: Takes the module that the layers belong to, and the input and the values of their calls.
-RunPlan: TypeAlias = Callable[[nn.Module, list[Any]], Tensor]
+type RunPlan = Callable[[nn.Module, list[Any]], Tensor]
 #: A call without its values: the function, how many there are, and the options.
-Outline: TypeAlias = tuple[Callable[..., Tensor], int, tuple[Any, ...]]
+type Outline = tuple[Callable[..., Tensor], int, tuple[Any, ...]]
 
 _CONVOLUTIONS = F.conv1d, F.conv2d, F.conv_transpose2d
 _NORMS = normalise_rows, normalise_images

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from mlfast.kernels.eigh_ties import CLOSE, NOISE, REPEATED, ROUGH, roughness
 from mlfast.ops.checks import is_readable
-from mlfast.ops.dispatch.internals import Function, derivative_transforms, is_transformed
+from mlfast.ops.dispatch.internals import derivative_transforms, is_transformed
 from mlfast.ops.precision import full_precision
 
 
@@ -227,7 +227,7 @@ def differentiable(plain: Any, with_jvp: Any) -> Any:
     return with_jvp
 
 
-def with_stored_signature(forward: Function) -> Function:
+def with_stored_signature[Function: Callable[..., Any]](forward: Function) -> Function:
     """`autograd.Function.apply` asks for the signature in every call, which is slow to derive."""
     forward.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
     return forward

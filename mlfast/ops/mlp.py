@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from mlfast.ops.rbm.gibbs import draw_seed
 
 #: Takes the batches' rows end to end, and their sizes. Returns the sums of the rows' losses and of
 #: their hits, each times the row's weight.
-Steps: TypeAlias = Callable[[Tensor, list[int]], tuple[Tensor, Tensor]]
+type Steps = Callable[[Tensor, list[int]], tuple[Tensor, Tensor]]
 
 #: Rows times weights in one launch: about a second, after which Python can report and be stopped.
 WORK_AT_ONCE = 1 << 35

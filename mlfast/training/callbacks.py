@@ -1,7 +1,7 @@
 """What callbacks are given, and what their answers mean."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
 
 #: Called after each step. Returning True ends the run.
-StepCallback: TypeAlias = Callable[[Step], Any]
+type StepCallback = Callable[[Step], Any]
 
 
 class StoppedError(Exception):

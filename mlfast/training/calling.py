@@ -3,13 +3,13 @@
 import inspect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 #: The keys of a dict of inputs, or the positions in a tuple of them. None is a lone input.
-Keys: TypeAlias = list[str] | list[int] | None
+type Keys = list[str] | list[int] | None
 
 TARGET_NAMES = ("labels", "label", "targets", "target", "y")
 

@@ -1,13 +1,12 @@
 """A step's forward and backward passes as a CUDA graph, which launches without Python."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 #: Takes a batch's tensors, replaces the parameters' gradients, and returns (loss, outputs).
-Passes: TypeAlias = Callable[..., tuple[Tensor, Tensor]]
+type Passes = Callable[..., tuple[Tensor, Tensor]]
 
 _WARM_UP = 3  # real steps, in which libraries choose algorithms and allocate
 

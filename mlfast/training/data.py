@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -165,7 +165,7 @@ class OnDemand:
         )
 
 
-Data: TypeAlias = InMemory | OnDemand
+type Data = InMemory | OnDemand
 
 
 def _weights_of(data: Data, rows: Tensor) -> Tensor | None:

@@ -8,7 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ from mlfast.training.standings import Standings
 from mlfast.training.weights import with_weights
 
 #: Called after each epoch. Returning True ends the run.
-Callback: TypeAlias = Callable[[History], Any]
+type Callback = Callable[[History], Any]
 
 _HELD_OUT = 0.1
 

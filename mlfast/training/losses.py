@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from mlfast.training import classification
 from mlfast.training.alignment import Aligned
 from mlfast.training.calling import field, logits_of
 
-Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+type Loss = Callable[[Tensor, Tensor], Tensor]
 
 _IGNORED_LABEL = -100  # by default, in torch's losses
 _CLASSIFYING_FUNCTIONS = (classification.cross_entropy, F.cross_entropy, F.nll_loss)

@@ -5,14 +5,14 @@ the result is the mean over the classes for which it is defined. It is NaN if th
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mlfast.training import classification
 
-Metric: TypeAlias = Callable[[Tensor, Tensor], Any]
+type Metric = Callable[[Tensor, Tensor], Any]
 
 
 def _rows(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ import copy
 import os
 from collections.abc import MutableMapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,8 +15,6 @@ if dist.is_available():
     # Optimisers import this. If a process group exists by then, its default arguments keep that
     # group's threads running after it is destroyed, and they can abort the interpreter's exit.
     import torch.distributed.nn.functional  # noqa: F401
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -31,14 +29,14 @@ class Processes:
         """Whether this is the process that reports and writes files."""
         return self.rank == 0
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """Return each process's `value`."""
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def agree(self, value: Value) -> Value:
+    def agree[Value](self, value: Value) -> Value:
         """Return the first process's `value`."""
         values = [value]
         if self.count > 1:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,4 +83,4 @@ class SampledBatches:
         return Plan(torch.tensor(rows, dtype=torch.int64, device="cpu"), list(map(len, batches)))
 
 
-Sampling: TypeAlias = EvenBatches | SampledBatches
+type Sampling = EvenBatches | SampledBatches

@@ -7,7 +7,7 @@ stay as IR, and a kernel is optimised once, as a whole, which compiles several t
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from numba.core import cgutils, compiler, types
 from numba.core.codegen import CodeLibrary
@@ -16,8 +16,6 @@ from numba.extending import models, register_model
 
 from mlfast.kernels.cpu.compiler.primitive import Lowering, define, pick_integer, primitive
 from mlfast.kernels.cpu.compiler.unroll import unroll
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class IrLibrary(CodeLibrary):
@@ -120,7 +118,7 @@ def _call(function: Callable[..., Any], attribute: str, *arguments: types.Type) 
     return callee.signature.return_type, emit
 
 
-def jit(function: Function) -> Function:
+def jit[Function: Callable[..., Any]](function: Function) -> Function:
     """Let kernels call `function`, inlined, and let `launch` run it as a kernel.
 
     Arguments are positional. See `unroll` for the loops that are written out at compile time.
@@ -129,7 +127,7 @@ def jit(function: Function) -> Function:
     return function
 
 
-def subroutine(function: Function) -> Function:
+def subroutine[Function: Callable[..., Any]](function: Function) -> Function:
     """Like `jit`, but never inlined: for large functions with several callers."""
     define(function, functools.partial(_call, function, "noinline"))
     return function

@@ -1,15 +1,15 @@
 """Operations that kernels can call and that emit LLVM instructions directly."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from numba.core import types
 from numba.core.imputils import lower_builtin
 from numba.core.typing.templates import AbstractTemplate, infer_global
 
 #: The result's type, and `emit(context, builder, *values)`, which returns the result's value.
-Lowering: TypeAlias = tuple[types.Type, Callable[..., Any]]
-Rule: TypeAlias = Callable[..., Lowering | None]
+type Lowering = tuple[types.Type, Callable[..., Any]]
+type Rule = Callable[..., Lowering | None]
 
 
 def define(function: Callable[..., Any], rule: Rule, *patterns: tuple[Any, ...]) -> None:

@@ -5,7 +5,7 @@ as its taps: (group, kernel row, kernel column, channel, filter).
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,7 +14,7 @@ from mlfast.kernels.cpu.conv.sink import Sink
 from mlfast.kernels.cpu.conv.strips import Source
 
 #: How often each kind of step is taken. `rates` says how long each takes.
-Work: TypeAlias = dict[str, float]
+type Work = dict[str, float]
 
 
 class Algorithm(NamedTuple):

@@ -7,7 +7,7 @@ vector width. `python -m benchmarks.fit_costs` measures the rates.
 import functools
 import json
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
@@ -19,8 +19,6 @@ from mlfast.kernels.cpu.conv.winograd import gradient as winograd_gradient
 from mlfast.kernels.cpu.conv.winograd import signals
 from mlfast.kernels.cpu.target import MULTIPLIES_HALVES, VECTOR_BITS
 from mlfast.kernels.precision import HIGH, planning
-
-Either = TypeVar("Either", Algorithm, GradientAlgorithm)
 
 FORWARD = (
     implicit.FORWARD,
@@ -82,12 +80,16 @@ def nanoseconds(name: str, work: Work, threads: int = 1) -> float:
     return rate["calls"] + shared / (1 + further * rate[FURTHER_THREAD])
 
 
-def cost(algorithm: Either, problem: Problem, setting: Setting, threads: int = 1) -> float:
+def cost(
+    algorithm: Algorithm | GradientAlgorithm, problem: Problem, setting: Setting, threads: int = 1
+) -> float:
     """In nanoseconds."""
     return nanoseconds(algorithm.name, algorithm.work(problem) | traffic(problem, setting), threads)
 
 
-def cheapest(algorithms: tuple[Either, ...], problem: Problem, setting: Setting) -> Either:
+def cheapest[Either: (Algorithm, GradientAlgorithm)](
+    algorithms: tuple[Either, ...], problem: Problem, setting: Setting
+) -> Either:
     """The choice ignores the number of threads, which must not change a result."""
     may_round = planning.precision == HIGH and problem.dtype == torch.float32 and MULTIPLIES_HALVES
     usable = [x for x in algorithms if x.supports(problem) and (may_round or not x.is_rounded)]

@@ -193,7 +193,9 @@ def _tile_in_registers(rows: int, row_of: Callable[..., View], step_to: Callable
             for first in range(0 if term else PIECE_WORDS, rights.shape[1], PIECE_WORDS):
                 start = step + term * rights.shape[1]
                 sums, units = piece(lefts, top, term, rights[term], first, start)
-                tile = tuple(tile[row] + convert(sums[row], like) * units[row] for row in range(rows))
+                tile = tuple(
+                    tile[row] + convert(sums[row], like) * units[row] for row in range(rows)
+                )
         return tile
 
     return overloaded(

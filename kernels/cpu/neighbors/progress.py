@@ -1,10 +1,9 @@
 """Cuts a long search into parts, between which its caller hears how far it has come."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
 
 #: Is told how many more rows are done.
-Progress: TypeAlias = Callable[[int], object]
+type Progress = Callable[[int], object]
 
 _ROWS = 1 << 14  # enough to keep many threads busy
 

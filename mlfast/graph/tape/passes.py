@@ -1,7 +1,7 @@
 """The two programs of a tape, and the one block of memory that they share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ from mlfast.kernels.precision import call_in, planning
 from mlfast.kernels.sizes import round_up
 
 #: Launches the steps on the inputs. Each result covers a temporary of its own.
-Forward: TypeAlias = Callable[[Tape, list[Any]], Sequence[Tensor]]
+type Forward = Callable[[Tape, list[Any]], Sequence[Tensor]]
 
 
 def _layouts(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:

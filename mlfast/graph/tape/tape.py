@@ -5,7 +5,7 @@ pull reads of the forward pass is thereby kept, and nothing else is.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch import Tensor
 
@@ -13,9 +13,9 @@ from mlfast.graph import layouts, lowering
 from mlfast.graph import operations as op
 
 #: Takes the backward pass, and the gradient of the step's result.
-Pull: TypeAlias = Callable[["Backward", Tensor], None]
+type Pull = Callable[["Backward", Tensor], None]
 #: Launches whatever makes a value again, and returns it.
-Recipe: TypeAlias = Callable[["Backward"], Tensor]
+type Recipe = Callable[["Backward"], Tensor]
 
 
 class UnrecordableError(Exception):

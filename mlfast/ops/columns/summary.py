@@ -125,7 +125,9 @@ def summarise_pixels(images: Tensor) -> Plan:
 def _extremes(x: Tensor) -> Plan:
     is_large = x.numel() >= _KERNEL_WINS_FROM
     is_dense = x.is_contiguous() or x.T.is_contiguous()
-    fits = is_dense and x.is_floating_point() and len(x) >= _FEWEST_ROWS and x.shape[1] <= _LONGEST_ROW
+    fits = (
+        is_dense and x.is_floating_point() and len(x) >= _FEWEST_ROWS and x.shape[1] <= _LONGEST_ROW
+    )
     if not (fits and choose_kernel("extremes", x, wins=is_large)):
         return (lambda x: summarise(x)[-2:]) if is_large else _reference_extremes
     from mlfast.kernels.cpu.columns import extremes as kernel

@@ -1,7 +1,7 @@
 """Checks a convolution's arguments and puts them in one form: that of two axes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from mlfast.ops.checks import (
 )
 from mlfast.ops.precision import is_autocast
 
-IntOrPair: TypeAlias = int | Sequence[int]
+type IntOrPair = int | Sequence[int]
 
 POOLS = {None: Pool.NONE, "max": Pool.MAX, "avg": Pool.AVERAGE}
 _AXES = {1: "length", 2: "height, width"}

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ from mlfast.ops.conv.arguments import Options, image_shape
 from mlfast.ops.dispatch.internals import keep_gpu_busy, without_dispatch_modes
 from mlfast.ops.precision import allows_tf32, autocast_dtype
 
-Tensors: TypeAlias = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
-Convolution: TypeAlias = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Options], Tensor]
+type Tensors = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+type Convolution = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Options], Tensor]
 
 _THIN = 8  # channels that cuDNN pads, and that we read one by one
 _VECTORISED = 16, 32, 48, 64  # channels that we read 16 bytes at a time, and that fit one tile

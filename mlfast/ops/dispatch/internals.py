@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,6 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 __all__ = ["is_traceable_wrapper_subclass", "suggest_memory_format"]
 
@@ -29,7 +27,7 @@ has_function_transforms = torch._C._are_functorch_transforms_active
 assert_when_run = torch._assert_async
 
 
-def constant_when_compiled(function: Function) -> Function:
+def constant_when_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without its slow import of the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

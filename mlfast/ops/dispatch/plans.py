@@ -9,7 +9,7 @@ import functools
 import logging
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +21,8 @@ from mlfast.ops.dispatch.internals import dispatch_keys, dispatch_state, is_tran
 from mlfast.ops.dispatch.requests import request
 from mlfast.ops.precision import gpu_settings
 
-Plan: TypeAlias = Callable[..., Any]
-Planner: TypeAlias = Callable[..., Plan]
+type Plan = Callable[..., Any]
+type Planner = Callable[..., Plan]
 
 _MOST_PLANS = 1024  # for each planner
 _PLAIN = {Tensor, nn.Parameter}

@@ -13,13 +13,12 @@ from torch import Tensor
 
 from mlfast.kernels.precision import call_in, planning
 from mlfast.ops.dispatch import internals
-from mlfast.ops.dispatch.internals import Function
 from mlfast.ops.dispatch.plans import Plan, Planner, Plans
 
 _library = torch.library.Library("mlfast", "DEF")
 
 
-def public_op(schema: str) -> Callable[[Function], Function]:
+def public_op[Function: Callable[..., Any]](schema: str) -> Callable[[Function], Function]:
     """Register a function as `torch.ops.mlfast.<name>`. Direct calls skip the dispatcher."""
 
     def register(function: Function) -> Function:

@@ -180,7 +180,9 @@ def _run(
     job, buffers = shares.divide(problem, inputs, gradient, tile_size(side), multiple)
     group_in, group_out = buffers.window.shape[2], buffers.gradient.shape[2]
     strip_tiles = job.grid.strip_columns // job.grid.tile
-    blocks = ceil_div(job.share_strips * strip_tiles, _ROUNDED_BLOCK_TILES if is_rounded else _BLOCK_TILES)
+    blocks = ceil_div(
+        job.share_strips * strip_tiles, _ROUNDED_BLOCK_TILES if is_rounded else _BLOCK_TILES
+    )
     count = strip_tiles * ceil_div(job.share_strips, blocks)
     tiles = _Tiles(
         Scratch(torch.int64, buffers.window.shape[:2]),
