@@ -65,7 +65,7 @@ $(VENV)/installed: pyproject.toml CMakeLists.txt $(wildcard csrc/* csrc/*/*)
 $(VENV)/oldest/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(PYTHON) .ci/oldest.py > $(@D)/versions.txt
-	$(@D)/bin/pip install --quiet --requirement $(@D)/versions.txt --editable . $(TEST_TOOLS)
+	CMAKE_ARGS=-DMLFAST_CUDA=OFF $(@D)/bin/pip install --quiet --requirement $(@D)/versions.txt --editable . $(TEST_TOOLS)
 	touch $@
 
 $(VENV)/triton-%: | $(VENV)/installed
