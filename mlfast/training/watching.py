@@ -7,7 +7,7 @@ is missing on one side, as (n, 1) and (n,), was meant to go row by row.
 
 import enum
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,10 @@ _LOSSES_OF_PAIRS = (
 # These broadcast too, but their results do not show it.
 _REDUCING = (F.gaussian_nll_loss, F.cosine_similarity, F.pairwise_distance, torch.dist, Tensor.dist)
 _TAKING_ONLY_A_FORM = Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as  # of the second
+_SELECTING = Tensor.__getitem__, Tensor.index_select, Tensor.masked_select, Tensor.narrow
+_SELECTING += torch.index_select, torch.masked_select, torch.narrow
+_LEAVING = Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.item
+_RETURNING = torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor
 
 
 class BroadcastError(ValueError):
@@ -48,17 +52,19 @@ def _of_n_rows(shape: tuple[int, ...]) -> str:
     return str(("n", *shape[1:])).replace("'", "")
 
 
-def _check_rows_meet(operands: list[tuple[Any, _Origin]], rows: int, results: Any = None) -> None:
+def _check_rows_meet(
+    operands: list[tuple[Any, _Origin]], row_counts: Container[int], results: Any = None
+) -> None:
     """Of an operation that broadcasts, or whose `results` have the shape of one that does."""
     traced = [(tuple(x.shape), origin) for x, origin in operands if origin]
     for (long, one), (short, other) in itertools.permutations(traced, 2):
-        if one == other or not 0 < len(short) < len(long) or not long[0] == short[0] == rows > 1:
+        if one == other or not 0 < len(short) < len(long) or not long[0] == short[0] > 1:
             continue
-        axis = -len(short)
+        axis, rows = -len(short), long[0]
         is_spread = results is None or any(
             x.ndim >= len(long) and x.shape[axis] == x.shape[-len(long)] == rows for x in results
         )
-        if long[axis] == 1 and is_spread:
+        if rows in row_counts and long[axis] == 1 and is_spread:
             raise BroadcastError(
                 f"the loss or metric broadcasts shape {_of_n_rows(long)} against "
                 f"{_of_n_rows(short)}, which sets each row's output against every row's target. "
@@ -69,26 +75,28 @@ def _check_rows_meet(operands: list[tuple[Any, _Origin]], rows: int, results: An
 class _TracedArray(np.ndarray):
     """What `Tensor.numpy` gives on made-up rows."""
 
-    origin, rows = _Origin.NEITHER, 0
+    origin = _Origin.NEITHER
+    row_counts: Container[int] = ()
 
     def __array_finalize__(self, source: Any) -> None:
         if isinstance(source, _TracedArray):
-            self.origin, self.rows = source.origin, source.rows
+            self.origin, self.row_counts = source.origin, source.row_counts
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         traced = [(x, x.origin) for x in inputs if isinstance(x, _TracedArray)]
         if method == "__call__" and ufunc.signature is None:  # it works entry by entry
-            _check_rows_meet(traced, self.rows)
+            _check_rows_meet(traced, self.row_counts)
         if "out" in options:
             options["out"] = tuple(map(np.asarray, options["out"]))
         plain = [np.asarray(x) if isinstance(x, _TracedArray) else x for x in inputs]
         result = getattr(ufunc, method)(*plain, **options)
-        return _traced(result, _joined(traced), self.rows) if type(result) is np.ndarray else result
+        is_array = type(result) is np.ndarray
+        return _traced(result, _joined(traced), self.row_counts) if is_array else result
 
 
-def _traced(array: np.ndarray, origin: _Origin, rows: int) -> _TracedArray:
+def _traced(array: np.ndarray, origin: _Origin, row_counts: Container[int]) -> _TracedArray:
     view = array.view(_TracedArray)
-    view.origin, view.rows = origin, rows
+    view.origin, view.row_counts = origin, row_counts
     return view
 
 
@@ -102,8 +110,10 @@ class Watch(TorchFunctionMode):
     def __init__(self, outputs: Any, targets: Tensor, were_labels: bool, is_trial: bool) -> None:
         super().__init__()
         self.were_labels, self.is_trial = were_labels, is_trial
-        self.largest_tensor, self._rows = 0, len(targets) if targets.ndim else 0
+        self.largest_tensor = 0
+        self._row_counts = set(targets.shape[:1])  # of the batch, and of selections from it
         self._origins = WeakIdKeyDictionary()
+        self._outside = _Origin.NEITHER  # of the values that have left torch, and may come back
         for tensor in _tensors((outputs, getattr(outputs, "__dict__", None))):
             self._origins[tensor] = _Origin.OUTPUTS
         self._origins[targets] = _Origin.TARGETS
@@ -111,16 +121,31 @@ class Watch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._check_loss(func, args)
         result = func(*args, **(kwargs or {}))
-        operands = [(x, self._origins.get(x, _Origin.NEITHER)) for x in _tensors((args, kwargs))]
+        operands = [(x, self._origins.get(x, self._outside)) for x in _tensors((args, kwargs))]
         results, origin = list(_tensors(result)), _joined(operands)
-        _check_rows_meet(operands, self._rows, None if func in _REDUCING else results)
+        _check_rows_meet(operands, self._row_counts, None if func in _REDUCING else results)
         if func in _TAKING_ONLY_A_FORM:
             origin = operands[0][1]
+        elif func in _SELECTING and origin:
+            self._note_selection(operands[0][0], result)
+        elif func in _LEAVING:
+            self._outside |= origin
+        elif func in _RETURNING:
+            is_copy = len(operands) > (func is Tensor.new_tensor)
+            origin = operands[-1][1] if is_copy else self._outside
+        elif func is Tensor.__setitem__:
+            self._origins[args[0]] = origin
         for tensor in results:
             self._origins[tensor] = origin
             self.largest_tensor = max(self.largest_tensor, tensor.numel())
         is_traced = self.is_trial and func is Tensor.numpy
-        return _traced(result, origin, self._rows) if is_traced else result
+        return _traced(result, origin, self._row_counts) if is_traced else result
+
+    def _note_selection(self, whole: Tensor, part: Tensor) -> None:
+        if min(whole.ndim, part.ndim) == 0 or len(whole) not in self._row_counts:
+            return
+        if len(part) not in whole.shape[1:]:  # which may be one row's columns
+            self._row_counts.add(len(part))
 
     def _check_loss(self, func: Any, args: Any) -> None:
         if func in _LOSSES_OF_PAIRS:

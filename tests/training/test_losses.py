@@ -114,6 +114,28 @@ def test_what_cannot_be_aligned_is_refused(width, y, loss, message):
     assert_identical(model.state_dict(), before)
 
 
+def written_into_zeros(values):
+    copy = torch.zeros(len(values))
+    copy[:] = values
+    return copy
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [
+        lambda out, y: out[y > 0] - y[y > 0],
+        lambda out, y: out[1:] - y[1:],
+        lambda out, y: out - torch.from_numpy(y.numpy()),
+        lambda out, y: out - out.new_tensor(y.tolist()),
+        lambda out, y: out - written_into_zeros(y),
+    ],
+)
+def test_broadcasting_is_refused_after_a_selection_or_a_copy(difference):
+    trainer = quiet(nn.Linear(2, 1), loss=lambda out, y: difference(out, y.flatten()).abs().mean())
+    with pytest.raises(ValueError, match="broadcasts shape"):
+        trainer.fit((torch.randn(32, 2), torch.randn(32)))
+
+
 @pytest.mark.parametrize("rows_at_first", [1, 8])
 @pytest.mark.parametrize(
     ("wrap", "loss"),
