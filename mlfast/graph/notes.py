@@ -26,7 +26,7 @@ def _sources(node: fx.Node) -> list[fx.Node]:
 
 def notes_of(all_steps: Sequence[Steps], state: set[fx.Node]) -> Notes:
     """Describe each chain that starts with a product whose weight is in `state`."""
-    notes = Notes()
+    notes: Notes = {}
     for steps in all_steps:
         for node, chain in steps.operations.items():
             if isinstance(chain, op.Chain) and not isinstance(chain.start, op.View):

@@ -13,6 +13,7 @@ autograd follows them, the vectors of a repeated value are `roughened`, as a den
 import cmath
 import inspect
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch

@@ -79,7 +79,7 @@ def kernels_win(
             theirs += choice.nanoseconds(name, torch_work(problem, setting), threads)
             for part in parts:
                 best = choice.cheapest(algorithms, part, setting)  # type: ignore[type-var]
-                ours += choice.cost(best, part, setting, threads)  # type: ignore[type-var]
+                ours += choice.cost(best, part, setting, threads)  # type: ignore[arg-type]
     for name in (TORCH_POOL, TORCH_UNPOOL)[: is_pooled * (1 + (for_input or for_weight))]:
         theirs += choice.nanoseconds(name, pooling_work(problem, setting), threads)
     return _MARGIN * ours < theirs * (_FLOAT64_SLOWDOWN if dtype == torch.float64 else 1)

@@ -33,9 +33,13 @@ def constant_when_compiled[Function: Callable[..., Any]](function: Function) -> 
     return function
 
 
-def is_exporting() -> bool:
-    """`torch.compiler.is_exporting`, which in torch 2.11 is also true under torch.compile."""
-    return torch.compiler._is_exporting_flag
+def _read_export_flag() -> bool:
+    return torch.compiler._is_exporting_flag  # type: ignore[attr-defined]
+
+
+# In torch 2.11, the public function is also true under torch.compile.
+_HAS_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+is_exporting = _read_export_flag if _HAS_FLAG else torch.compiler.is_exporting
 
 
 def is_transformed() -> bool:
