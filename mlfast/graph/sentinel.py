@@ -2,7 +2,7 @@
 
 A network empties the cache, so asking each object in Python waits for memory at every step. A
 sentinel instead reads the words that hold the answers, all at once. Where those words lie is found
-by experiment, on objects of our own.
+by experiment, on objects of our own. If an experiment fails, everything is asked in Python.
 """
 
 import ctypes
@@ -19,15 +19,21 @@ from mlfast.ops.dispatch.internals import dict_version, native_address, storage_
 
 _WORD = ctypes.sizeof(ctypes.c_size_t)
 _INLINE_AXES = 5  # torch keeps the sizes of a tensor with more axes elsewhere
+_OBJECT_WORDS = 32  # more than any of the objects that are searched has
+_CLASS_OFFSET = object.__basicsize__ - _WORD
 
-
-def _word_at(address: int) -> int:
-    return ctypes.c_size_t.from_address(address).value
+#: Where an object keeps the address of its `__dict__`.
+_place_of_dict = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object)(
+    ("_PyObject_GetDictPtr", ctypes.pythonapi)
+)
 
 
 def _offset_of(value: int, address: int) -> int:
-    """Of the first word that holds `value`, in the object at `address`, which must have one."""
-    return next(at for at in itertools.count(0, _WORD) if _word_at(address + at) == value)
+    """Of the first word that holds `value`, in the object at `address`. Raises if none does."""
+    for offset in range(0, _OBJECT_WORDS * _WORD, _WORD):
+        if ctypes.c_size_t.from_address(address + offset).value == value:
+            return offset
+    raise LookupError(value)
 
 
 class _Words:
@@ -44,36 +50,43 @@ class _Words:
         return self._read(self._indices).tobytes() != self._seen
 
 
-class _Probe:
-    def __init__(self) -> None:
-        self.value = 0
+def _tick(clock: dict[None, object]) -> int:
+    clock[None] = object()
+    return dict_version(clock)
 
 
 @functools.cache
-def _version_offset() -> int | None:
-    """Of the word that grows with each write to a dict. Python 3.14 has none."""
-    attributes, offsets = vars(probe := _Probe()), range(0, dict.__basicsize__, _WORD)
-    states = []
-    for write in (attributes.__setitem__, probe.__setattr__, attributes.__setitem__):
-        write("value", 1 + len(states))
-        states.append([_word_at(id(attributes) + at) for at in offsets])
-    return next((at for at, a, b, c in zip(offsets, *states, strict=True) if a < b < c), None)
+def _has_one_clock() -> bool:
+    """Whether all dicts take their versions from one counter, which each write advances."""
+    clock, other = {None: object()}, {None: object()}
+    dict_version(clock), dict_version(other)
+    first, second, _, fourth = map(_tick, (clock, clock, other, clock))
+    return (second, fourth) == (first + 1, first + 3)
 
 
 class ObjectSentinel:
-    """Watches the class of each of `objects`, and all entries of `dictionaries`."""
+    """Watches the class and `__dict__` of each of `objects`, and all entries of `dictionaries`."""
 
     def __init__(self, objects: Sequence[Any], dictionaries: Sequence[dict[str, Any]]) -> None:
-        self._kept = objects, dictionaries, [*map(type, objects)]  # so that no address is reused
-        of_class, of_version = _offset_of(id(type(self)), id(self)), _version_offset()
-        words = [id(each) + of_class for each in objects]
-        words += [id(each) + of_version for each in dictionaries] if of_version else []
-        self._words, self._asked = _Words(words), () if of_version else dictionaries
-        self._versions = [*map(dict_version, self._asked)]
+        # These are kept so that no address is reused.
+        self._kept = objects, [*map(type, objects)], [*map(vars, objects)]
+        classes = [id(each) + _CLASS_OFFSET for each in objects]
+        self._words = _Words([*classes, *map(_place_of_dict, objects)])
+        self._dictionaries, self._versions = dictionaries, [*map(dict_version, dictionaries)]
+        # torch's version of an empty dict misses an `update`.
+        self._empty = [each for each in dictionaries if type(each) is dict and not each]
+        self._clock, self._idle_tick = {None: object()}, -1
 
     def has_changed(self) -> bool:
         """Whether any of those has been written to."""
-        return self._words.have_changed() or [*map(dict_version, self._asked)] != self._versions
+        if self._words.have_changed() or any(self._empty):
+            return True
+        tick = _tick(self._clock)
+        if tick != self._idle_tick and [*map(dict_version, self._dictionaries)] != self._versions:
+            return True
+        if _has_one_clock():  # then this will be the next tick, unless some dict is written to
+            self._idle_tick = tick + 1
+        return False
 
 
 class _TensorOffsets(NamedTuple):
@@ -83,11 +96,9 @@ class _TensorOffsets(NamedTuple):
     axes: list[tuple[int, int]]  # there too: each size and stride
 
 
-@functools.cache
-def _tensor_offsets() -> _TensorOffsets:
-    sizes, strides, start = (11, 13, 17, 19, 23), (29, 31, 37, 41, 43), 47
+def _find_offsets(sizes: Sequence[int], strides: Sequence[int], start: int) -> _TensorOffsets:
     with torch.inference_mode(False):
-        probe = torch.empty(1 << 12, device="cpu").as_strided(sizes, strides, start)
+        probe = torch.empty(1 << 13, device="cpu").as_strided(sizes, strides, start)
     storage = native_address(probe.untyped_storage())
     find = functools.partial(_offset_of, address=native_address(probe))
     return _TensorOffsets(
@@ -98,13 +109,26 @@ def _tensor_offsets() -> _TensorOffsets:
     )
 
 
+@functools.cache
+def _tensor_offsets() -> _TensorOffsets | None:
+    """Two tensors must agree, or a word may have held its value by chance."""
+    try:
+        found = _find_offsets((11, 13, 17, 19, 23), (29, 31, 37, 41, 43), 47)
+        again = _find_offsets((14, 12, 10, 9), (53, 59, 61, 67), 71)
+    except LookupError:
+        return None
+    return found if found._replace(axes=found.axes[:-1]) == again else None
+
+
 class TensorSentinel:
     """Watches where the elements of `tensors` lie, but not their values."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         offsets, storages = _tensor_offsets(), [x.untyped_storage() for x in tensors]
         self._kept = tensors, storages
-        self._sees_all = all(x.ndim <= _INLINE_AXES for x in tensors)
+        self._sees_all = offsets is not None and all(x.ndim <= _INLINE_AXES for x in tensors)
+        if offsets is None:
+            return
         self._owners = _Words([id(x) + offsets.native for x in tensors])
         layouts = [
             native_address(x) + at

@@ -6,6 +6,7 @@ changes.
 """
 
 import re
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -66,6 +67,8 @@ class Watch:
             return isinstance(self._watch(value).get(key, self), (Tensor, type(None)))
         if kind == "TYPE_MATCH" or attribute.endswith("with_kwargs"):  # those only qualify hooks
             return not value or kind == "TYPE_MATCH"
+        if isinstance(value, OrderedDict) and len(value) > 1:  # `move_to_end` writes no entry
+            return False
         self._watch(value)
         return kind in ("DICT_KEYS_MATCH", "EMPTY_NN_MODULE_HOOKS_DICT")
 

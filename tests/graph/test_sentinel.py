@@ -28,7 +28,13 @@ def test_sees_a_tensor_move(move, rank):
     assert watching.may_have_changed()
 
 
-@pytest.mark.parametrize("knows_versions", [True, False])
+def test_trusts_nothing_if_it_cannot_find_the_words():
+    with mock.patch.object(sentinel, "_OBJECT_WORDS", 1):
+        offsets = sentinel._tensor_offsets.__wrapped__()
+    with mock.patch.object(sentinel, "_tensor_offsets", return_value=offsets):
+        assert TensorSentinel([torch.ones(3)]).may_have_changed()
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -36,13 +42,23 @@ def test_sees_a_tensor_move(move, rank):
         lambda layer: setattr(layer, "note", 0),
         lambda layer: delattr(layer, "inplace"),
         lambda layer: setattr(layer, "__class__", nn.SiLU),
+        lambda layer: setattr(layer, "__dict__", vars(nn.ReLU(inplace=True))),
+        lambda layer: layer._buffers.update({"scale": torch.ones(1)}),
+        lambda layer: layer.register_forward_hook(print),
     ],
 )
-def test_sees_an_object_change(change, knows_versions):
-    layer, offset = nn.ReLU(), sentinel._version_offset() if knows_versions else None
-    with mock.patch.object(sentinel, "_version_offset", return_value=offset):
-        watching = ObjectSentinel([layer], [vars(layer)])
+def test_sees_an_object_change(change):
+    layer = nn.ReLU()
+    watching = ObjectSentinel([layer], [vars(layer), layer._buffers, layer._forward_hooks])
     layer(torch.ones(1))
-    assert not watching.has_changed()
+    assert not any(watching.has_changed() for _ in range(3))
     change(layer)
-    assert watching.has_changed()
+    assert all(watching.has_changed() for _ in range(3))
+
+
+def test_asks_no_dict_while_none_is_written_to():
+    watching = ObjectSentinel([], [{"a": 1}, {"b": 2}])
+    assert not any(watching.has_changed() for _ in range(2))
+    with mock.patch.object(sentinel, "dict_version", wraps=sentinel.dict_version) as asked:
+        assert not watching.has_changed()
+    assert asked.call_count == 1  # its own clock
