@@ -36,7 +36,7 @@ from mlfast.kernels.cpu.maps import as_long_rows, with_dense_channels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.norm.moments import sum_powers
 from mlfast.kernels.cpu.simd import Vector, broadcast, convert, lane_numbers, lanes, where
-from mlfast.kernels.cpu.target import VECTOR_REGISTERS, lane_count
+from mlfast.kernels.cpu.target import CACHE_LINE, VECTOR_REGISTERS, lane_count
 from mlfast.kernels.cpu.team import share_of
 from mlfast.kernels.cpu.threads import launch, thread_count
 from mlfast.kernels.cpu.view import View, address, item_bytes, prefetch, strided, vectors
@@ -166,6 +166,9 @@ def _multiply_panel(
     line = strided(buffers.zeros, (offsets[channels - 1] + 1,), (1,))
     scale, bias = scale_and_bias(sink.finish, 0, like)
     outs, residuals = _places(sink, first, count if is_light(sink.finish) else 0)
+    # The next product's weights are fetched evenly through this one's tiles.
+    pace = ceil_div(panel.strides[1] * item_bytes(panel), max(count // TALL_TILE, 1))
+    pace = CACHE_LINE if ahead else min(pace, CACHE_LINE)
     for tap in range(0, max(taps, 1), taps_at_once):
         for channel in range(0, channels, depth):
             weights, top, step = panel[tap : tap + taps_at_once, channel : channel + depth], 0, 0
@@ -181,7 +184,8 @@ def _multiply_panel(
                         prefetch(
                             vectors(residuals[row:] if len(residuals) else outs[row:], len(like))
                         )
-                lefts = Gathered(buffers.addresses[tap:], offsets[channel:], line, start, upcoming)
+                table = buffers.addresses[tap:]
+                lefts = Gathered(table, offsets[channel:], line, start, upcoming, pace)
                 if end - top == TALL_TILE:
                     tile = tall_gathered(lefts, top, weights, like, step)
                     if not is_first:

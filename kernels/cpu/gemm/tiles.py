@@ -121,6 +121,7 @@ class Gathered(NamedTuple):
     line: View  # a contiguous view of the rows' type, as long as the offsets reach
     start: int  # added to each offset
     upcoming: int
+    pace: int  # bytes to fetch from there, for each step of the depth
 
 
 @jit
@@ -152,7 +153,7 @@ def _streamed_step(lefts: Streamed, step: int, k: int) -> int:
 
 @jit
 def _gathered_step(lefts: Gathered, step: int, k: int) -> int:
-    prefetch(moved(lefts.line, lefts.upcoming + (step + k) * CACHE_LINE))
+    prefetch(moved(lefts.line, lefts.upcoming + (step + k) * lefts.pace))
     return strided(lefts.offsets, lefts.offsets.shape, (1,))[k]
 
 
