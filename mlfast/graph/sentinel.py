@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlfast.graph.dict_writes import write_stamps
 from mlfast.ops.dispatch.internals import dict_version, native_address, storage_address
 
 _WORD = ctypes.sizeof(ctypes.c_size_t)
@@ -50,20 +51,6 @@ class _Words:
         return self._read(self._indices).tobytes() != self._seen
 
 
-def _tick(clock: dict[None, object]) -> int:
-    clock[None] = object()
-    return dict_version(clock)
-
-
-@functools.cache
-def _has_one_clock() -> bool:
-    """Whether all dicts take their versions from one counter, which each write advances."""
-    clock, other = {None: object()}, {None: object()}
-    dict_version(clock), dict_version(other)
-    first, second, _, fourth = map(_tick, (clock, clock, other, clock))
-    return (second, fourth) == (first + 1, first + 3)
-
-
 class ObjectSentinel:
     """Watches the class and `__dict__` of each of `objects`, and all entries of `dictionaries`."""
 
@@ -75,18 +62,15 @@ class ObjectSentinel:
         self._dictionaries, self._versions = dictionaries, [*map(dict_version, dictionaries)]
         # torch's version of an empty dict misses an `update`.
         self._empty = [each for each in dictionaries if type(each) is dict and not each]
-        self._clock, self._idle_tick = {None: object()}, -1
+        self._stamp, self._checked_at = write_stamps(dictionaries), object()
 
     def has_changed(self) -> bool:
         """Whether any of those has been written to."""
-        if self._words.have_changed() or any(self._empty):
-            return True
-        tick = _tick(self._clock)
-        if tick != self._idle_tick and [*map(dict_version, self._dictionaries)] != self._versions:
-            return True
-        if _has_one_clock():  # then this will be the next tick, unless some dict is written to
-            self._idle_tick = tick + 1
-        return False
+        if (stamp := self._stamp()) != self._checked_at:  # it may be another model's write
+            if any(self._empty) or [*map(dict_version, self._dictionaries)] != self._versions:
+                return True
+            self._checked_at = stamp
+        return self._words.have_changed()
 
 
 class _TensorOffsets(NamedTuple):

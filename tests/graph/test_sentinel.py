@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from mlfast.graph import sentinel
+from mlfast.graph import dict_writes, sentinel
 from mlfast.graph.sentinel import ObjectSentinel, TensorSentinel
 
 MOVES = {
@@ -47,9 +47,11 @@ def test_trusts_nothing_if_it_cannot_find_the_words():
         lambda layer: layer.register_forward_hook(print),
     ],
 )
-def test_sees_an_object_change(change):
-    layer = nn.ReLU()
-    watching = ObjectSentinel([layer], [vars(layer), layer._buffers, layer._forward_hooks])
+@pytest.mark.parametrize("has_watcher", [True, False])
+def test_sees_an_object_change(change, has_watcher):
+    layer, watcher = nn.ReLU(), dict_writes._watcher() if has_watcher else None
+    with mock.patch.object(dict_writes, "_watcher", return_value=watcher):
+        watching = ObjectSentinel([layer], [vars(layer), layer._buffers, layer._forward_hooks])
     layer(torch.ones(1))
     assert not any(watching.has_changed() for _ in range(3))
     change(layer)
@@ -61,4 +63,4 @@ def test_asks_no_dict_while_none_is_written_to():
     assert not any(watching.has_changed() for _ in range(2))
     with mock.patch.object(sentinel, "dict_version", wraps=sentinel.dict_version) as asked:
         assert not watching.has_changed()
-    assert asked.call_count == 1  # its own clock
+    assert not asked.called
