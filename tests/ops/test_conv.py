@@ -34,7 +34,7 @@ def layer(channels=8, dtype=torch.float32):
     ("shape", "weight", "kernels"),
     [
         ((16, 64, 32, 32), (64, 64, 3, 3), {"_winograd_block", "_winograd_share"}),
-        ((100, 1, 28, 28), (32, 1, 3, 3), {"_direct_strip", "_direct_share"}),
+        ((100, 1, 28, 28), (32, 1, 3, 3), {"_direct_strip", "direct_share"}),
     ],
 )
 def test_common_layers_use_kernels_by_default(shape, weight, kernels):
@@ -101,6 +101,19 @@ def test_no_data_pixel_does_not_leak(no_data, other_unit, backend, algorithm):
     assert_near(
         torch.autograd.grad(out.sum(), weight), torch.autograd.grad(expected.sum(), exact_weight)
     )
+
+
+@pytest.mark.parametrize("no_data", [-300, -9999, 1e9, -3.4e38, math.nan])
+def test_no_data_pixel_stays_out_of_the_gradient_of_weights_that_are_0(no_data):
+    images, weight = layer()
+    weight[:, 3], images[0, 3, 6, 7] = 0, no_data
+    cotangent = torch.randn(2, 12, 12, 16)
+    cotangent[0, :, 4:7, 5:8] = 0
+    with preferring(winograd_gradient.GRADIENT), on_backend("numba"):
+        ops.conv2d(images, weight.requires_grad_()).backward(cotangent)
+    expected = torch.nn.grad.conv2d_weight(images.double(), weight.shape, cotangent.double())
+    assert_near(weight.grad[:, 3], expected[:, 3])
+    assert_near(weight.grad, expected)
 
 
 def test_blank_background_stays_exactly_zero(backend, algorithm):

@@ -113,7 +113,8 @@ def _run(problem: Problem, source: Source, taps: Tensor, sink: Sink) -> None:
 
 
 @jit
-def _direct_share(task: int, job: shares.Shares, buffers: shares.StripPair) -> None:
+def direct_share(task: int, job: shares.Shares, buffers: shares.StripPair) -> None:
+    """Fill a task's sums of the weight's and the bias's gradients."""
     first, end, group, weight, bias = shares.start_task(task, job)
     for index in range(first, end):
         strip = locate(job.grid, index)
@@ -125,7 +126,7 @@ def _run_gradient(
     problem: Problem, inputs: Tensor, gradient: Source, _: Tensor, out: Tensor, bias: Tensor | None
 ) -> None:
     job, buffers = shares.divide(problem, inputs, gradient, STRIP_ROWS, 1)
-    launch(_direct_share, job, buffers, tasks=shares.task_count(job), cost=shares.task_cost(job))
+    launch(direct_share, job, buffers, tasks=shares.task_count(job), cost=shares.task_cost(job))
     shares.store(job, buffers, out, bias)
 
 

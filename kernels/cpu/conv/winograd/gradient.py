@@ -1,21 +1,26 @@
-"""The weight's gradient by Winograd's method."""
+"""The weight's gradient by Winograd's method.
+
+A tile multiplies each input by gradients that never meet it, and the last transform cancels those
+products. Beside a no-data value their rounding would remain, and so would NaN. A task therefore
+looks at how much has cancelled in each channel, and if that is too much, sums its share directly.
+"""
 
 import functools
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from mlfast.kernels.convolution import Problem
 from mlfast.kernels.cpu.compiler.jit import Constant, jit
+from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.conv import direct, shares
 from mlfast.kernels.cpu.conv.algorithm import GradientAlgorithm, Work
 from mlfast.kernels.cpu.conv.shares import Shares, StripPair
-from mlfast.kernels.cpu.conv.strips import Grid, Source, Strip, locate, used_part
-from mlfast.kernels.cpu.conv.winograd import hazards, transforms
+from mlfast.kernels.cpu.conv.strips import Grid, Source, Strip, locate
+from mlfast.kernels.cpu.conv.winograd import transforms
 from mlfast.kernels.cpu.conv.winograd.transforms import SPAN, supports, tile_count, tile_size
+from mlfast.kernels.cpu.functions import magnitude
 from mlfast.kernels.cpu.gemm import rounding
-from mlfast.kernels.cpu.gemm.packing import pack_panels
 from mlfast.kernels.cpu.gemm.tiles import (
     TALL_TILE,
     Foresighted,
@@ -26,49 +31,33 @@ from mlfast.kernels.cpu.gemm.tiles import (
 )
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.simd import Vector, broadcast, float_format, max_lane, maximum
 from mlfast.kernels.cpu.target import CACHE_LINE, lane_count
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, address, item_bytes, local, strided, vectors
 
 _BLOCK_TILES = 24  # the depth of one product: more would push the sums out of L2
 _ROUNDED_BLOCK_TILES = 96  # with fewer, rounding costs more than it saves
+_MOST_LOST_BITS = 5  # ordinary data loses 2
+_IS_Q = False, False, False, True, True, False  # the points that count about a quarter on each axis
 _ROWS_AHEAD = 5  # of an image: those of a strip, and one of the next
 
 
 class _Tiles(NamedTuple):
-    peaks: View
     inputs: View  # (6, 6, tiles, input channels)
     gradients: View  # (6, 6, tiles, output channels)
     sums: View  # (6, 6, input channels, output channels)
     room: tuple[View, ...]
-    safe_range: int
+    most_lost: int
 
 
 @jit
 def _transform_strip(
-    kernel: Constant,
-    job: Shares,
-    strip: Strip,
-    count: int,
-    buffers: StripPair,
-    tiles: _Tiles,
-    weight: View,
+    kernel: Constant, job: Shares, strip: Strip, count: int, buffers: StripPair, tiles: _Tiles
 ) -> int:
-    """Append the strip's safe tiles to the `count` there, and add the others to `weight`."""
-    window, gradient, tile = vectors(buffers.window), vectors(buffers.gradient), job.grid.tile
-    for left in range(0, strip.columns, tile):
-        rows, columns, peaks = strip.rows, min(tile, strip.columns - left), tiles.peaks[:, left:]
-        verdict = hazards.inspect_tile(window, peaks, tile, rows, columns, tiles.safe_range)
-        if verdict == hazards.UNSAFE:
-            direct.correlate(
-                buffers.window[:, left:],
-                buffers.gradient[:, left:],
-                job.geometry,
-                rows,
-                columns,
-                weight,
-            )
-            continue
+    """Append the strip's tiles to the `count` there."""
+    window, gradient = vectors(buffers.window), vectors(buffers.gradient)
+    for left in range(0, strip.columns, job.grid.tile):
         for group in range(window.shape[2]):
             transforms.transform_input(
                 window[:, left:, group], vectors(tiles.inputs)[:, :, count, group]
@@ -81,15 +70,40 @@ def _transform_strip(
 
 
 @jit
-def _add_filters(kernel: Constant, tile_sums: View, weight: View) -> None:
-    sums, target, channels = vectors(tile_sums), vectors(weight), tile_sums.shape[2]
-    square = local(sums, SPAN, SPAN)
+def _largest_term(square: View) -> Vector:
+    """The `magnitude` of about the most that one point adds to a filter's gradient."""
+    peak = at_q = at_both = magnitude(broadcast(0, square))
+    for i in unrolled(SPAN):
+        for j in unrolled(SPAN):
+            if _IS_Q[i] and _IS_Q[j]:
+                at_both = maximum(at_both, magnitude(square[i, j]))
+            elif _IS_Q[i] or _IS_Q[j]:
+                at_q = maximum(at_q, magnitude(square[i, j]))
+            else:
+                peak = maximum(peak, magnitude(square[i, j]))
+    quarter = 2 << float_format(square).mantissa_bits
+    return maximum(peak, maximum(at_q - quarter, at_both - 2 * quarter))
+
+
+@jit
+def _finish_filters(kernel: Constant, tiles: _Tiles, weight: View) -> bool:
+    """Fill `weight` from the sums. Returns whether each channel has kept its digits."""
+    sums, target, channels = vectors(tiles.sums), vectors(weight), tiles.sums.shape[2]
+    square, number = local(sums, SPAN, SPAN), float_format(sums)
     for channel in range(channels):
+        terms = results = magnitude(broadcast(0, sums))
         for group in range(sums.shape[3]):
+            terms = maximum(terms, _largest_term(sums[:, :, channel, group]))
             transforms.transform_filter_gradient(kernel, sums[:, :, channel, group], square)
             for i in range(len(weight)):
                 for j in range(len(weight)):
-                    target[i, j * channels + channel, group] += square[i, j]
+                    target[i, j * channels + channel, group] = square[i, j]
+                    results = maximum(results, magnitude(square[i, j]))
+        result = max_lane(results)
+        is_finite = result >> number.mantissa_bits <= 2 * number.exponent_bias
+        if not is_finite or (max_lane(terms) - result) >> number.mantissa_bits >= tiles.most_lost:
+            return False
+    return True
 
 
 @jit
@@ -129,27 +143,21 @@ def _multiply_block(
 
 @jit
 def _winograd_share(
-    task: int,
-    kernel: Constant,
-    job: Shares,
-    importance: View,
-    buffers: StripPair,
-    tiles: _Tiles,
+    task: int, kernel: Constant, job: Shares, buffers: StripPair, tiles: _Tiles
 ) -> None:
     start, end, group, weight, bias = shares.start_task(task, job)
-    first_in = group // job.output_groups * buffers.window.shape[2]
     block_strips = tiles.inputs.shape[2] * job.grid.tile // job.grid.strip_columns
     for first in range(start, end, block_strips):
         count = 0
         for index in range(first, min(first + block_strips, end)):
             strip = locate(job.grid, index)
             shares.read_strip(job, strip, group, buffers, bias)
-            hazards.measure_pixels(used_part(buffers.window), importance[first_in:], tiles.peaks)
-            count = _transform_strip(kernel, job, strip, count, buffers, tiles, weight)
+            count = _transform_strip(kernel, job, strip, count, buffers, tiles)
         # Where tasks split the channels, each would fetch those of the others too.
         following = first + block_strips * (1 + (job.weight_sums.shape[1] <= 2))
         _multiply_block(job, tiles, count, first > start, first + block_strips, following)
-    _add_filters(kernel, tiles.sums, weight)
+    if not _finish_filters(kernel, tiles, weight):
+        direct.direct_share(task, job, buffers)
 
 
 def _work(problem: Problem) -> Work:
@@ -171,7 +179,7 @@ def _run(
     problem: Problem,
     inputs: Tensor,
     gradient: Source,
-    taps: Tensor,
+    _: Tensor,
     out: Tensor,
     bias: Tensor | None,
 ) -> None:
@@ -185,18 +193,14 @@ def _run(
     )
     count = strip_tiles * ceil_div(job.share_strips, blocks)
     tiles = _Tiles(
-        Scratch(torch.int64, buffers.window.shape[:2]),
         Scratch(dtype, (SPAN, SPAN, count, group_in), skew=1, is_zeroed=False),
         Scratch(dtype, (SPAN, SPAN, count, group_out), skew=1, is_zeroed=False),
         Scratch(dtype, (SPAN, SPAN, group_in, group_out), skew=1, is_zeroed=False),
         rounding.room_for(dtype, is_rounded, count, group_in, group_out),
-        hazards.safe_range(problem._replace(is_gradient=False), is_rounded),
+        _MOST_LOST_BITS - is_rounded,
     )
-    # Here the weights only tell the channels' units, and one panel of them does that.
-    packed = pack_panels(taps[..., : panel_width(dtype)], panel_width(dtype))
-    importance = hazards.channel_importance(packed, round_up(problem.channels, group_in))
     tasks, cost = shares.task_count(job), shares.task_cost(job)
-    launch(_winograd_share, Constant(side), job, importance, buffers, tiles, tasks=tasks, cost=cost)
+    launch(_winograd_share, Constant(side), job, buffers, tiles, tasks=tasks, cost=cost)
     shares.store(job, buffers, out, bias)
 
 
