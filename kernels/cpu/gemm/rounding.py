@@ -41,7 +41,7 @@ from mlfast.kernels.cpu.simd import (
 )
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import launch
-from mlfast.kernels.cpu.view import View, load_part, local, store_part, strided, vectors
+from mlfast.kernels.cpu.view import View, load_part, local, prefetch, store_part, strided, vectors
 
 PIECE = 256  # values. The error grows with its root, and the cost of the units falls with it
 PIECE_WORDS = 1 + PIECE // 2
@@ -123,6 +123,7 @@ def _round_piece_of_rows(rows: View, balance: View, out: View) -> None:
     for row in range(len(rows)):
         out[row, 0] = words[row]
         for first in range(0, depth, len(zero)):
+            prefetch(vectors(rows[len(rows) + row :, first:], len(zero)))  # for the next call
             rounded = _rounded(_balanced(rows[row], balance, first), factors[row])
             store_part(out[row, 1 + (first >> 1) :], _in_pairs(convert(rounded, np.int16)))
 
