@@ -11,12 +11,15 @@ _MOST_ENTRIES = 1 << 26
 
 
 def _scaled_chunks(a: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-    """Lower triangles near 1, whose squares stay in range, and the factors that undo that."""
+    """Matrices near 1, whose squares stay in range, and the factors that undo that.
+
+    They keep their upper triangles, which the solver ignores but torch's derivative does not.
+    """
     n = a.shape[-1]
-    lower = a.reshape(-1, n, n).tril()
-    tiny = torch.finfo(a.dtype).tiny
-    scales = lower.detach().abs().amax((1, 2)).clamp(tiny, 1 / tiny).log2().floor().exp2()[:, None]
-    scaled, most = lower / scales[..., None], max(1, min(_MOST_MATRICES, _MOST_ENTRIES // (n * n)))
+    a, tiny = a.reshape(-1, n, n), torch.finfo(a.dtype).tiny
+    peaks = a.detach().tril().abs().amax((1, 2))
+    scales = peaks.clamp(tiny, 1 / tiny).log2().floor().exp2()[:, None]
+    scaled, most = a / scales[..., None], max(1, min(_MOST_MATRICES, _MOST_ENTRIES // (n * n)))
     if is_exporting() or scaled.shape[0] <= most:  # an export's batch may vary
         return (scaled,), scales
     return scaled.split(most), scales

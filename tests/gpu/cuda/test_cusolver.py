@@ -16,7 +16,7 @@ from tests.ops.samples import with_spectrum
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def through_cusolver(request):
-    as_on_a_gpu = {"_linalg": lambda a: cusolver, "is_cheap_to_read": lambda a: False}
+    as_on_a_gpu = {"_linalg": lambda a: cusolver, "is_readily_finite": lambda a: False}
 
     def call(op, matrices):
         with (
@@ -69,3 +69,13 @@ def test_compiles_and_has_derivatives(through_cusolver):
         return torch.autograd.gradcheck(function, matrices.requires_grad_(), check_forward_ad=True)
 
     assert through_cusolver(check, matrices_and_solution(2, 3)[0])
+
+
+def test_complex_matrices_get_torchs_gradient(through_cusolver):
+    noise = torch.randn(2, 4, 4, dtype=torch.complex128, requires_grad=True)
+
+    def slope(values):
+        return torch.autograd.grad(values.cpu().exp().sum(), noise)[0]
+
+    found = slope(through_cusolver(ops.eigh, noise + noise.mH)[0])
+    torch.testing.assert_close(found, slope(torch.linalg.eigh(noise + noise.mH)[0]))
