@@ -22,9 +22,10 @@ from mlfast.kernels.cpu.threads import on_one_thread
 from mlfast.kernels.sizes import ceil_div, round_up
 
 _LONGEST_RUN = MOST_OPERANDS - 2  # each has an `other`, beside the run's source and output
-_BAND_BYTES = 600 << 10  # of a stage's input and output together
+_L2_BYTES = min(torch.cpu.get_capabilities().get("l2_cache_size") or 1 << 20, 1 << 20)
+_BAND_BYTES = _L2_BYTES * 19 // 32  # of a stage's input and output together
 _FEWEST_BYTES = 64 << 10  # of results for each thread, below which they stay in its cache anyway
-_MOST_WEIGHT_BYTES = 768 << 10  # each band reads them all
+_MOST_WEIGHT_BYTES = _L2_BYTES * 3 // 4  # each band reads them all
 _BYTE_COST = 12  # of a result that leaves the cache and returns, in the operations of `Job.cost`
 
 

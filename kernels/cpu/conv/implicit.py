@@ -26,6 +26,7 @@ from mlfast.kernels.cpu.gemm.packing import pack_panels
 from mlfast.kernels.cpu.gemm.tiles import (
     TALL_TILE,
     Gathered,
+    pace_for,
     short_gathered,
     tall_gathered,
     tile_height,
@@ -43,6 +44,7 @@ from mlfast.kernels.cpu.view import View, address, item_bytes, prefetch, strided
 
 _DEPTH = 512  # of one product, over which a float32 sum keeps its digits
 _BLOCK_PIXELS = 96  # their inputs stay in L2 while each panel has its turn
+_MOST_PIXELS, _BLOCK_BYTES = 768, 128 << 10  # narrow panels store thin layers best in long columns
 _STREAMING_PIXELS = 192  # where each block must fetch the weights anew
 _WEIGHTS_IN_L2 = 1 << 17  # bytes, that stay there beside the images
 _COLD_BYTES = 1 << 22
@@ -86,6 +88,7 @@ class _Buffers(NamedTuple):
     sums: View  # (pixels, panel width)
     zeros: View
     offsets: View  # from a tap's address to each of its channels
+    is_dense: int  # whether those count up from 0
 
 
 @jit
@@ -166,9 +169,7 @@ def _multiply_panel(
     line = strided(buffers.zeros, (offsets[channels - 1] + 1,), (1,))
     scale, bias = scale_and_bias(sink.finish, 0, like)
     outs, residuals = _places(sink, first, count if is_light(sink.finish) else 0)
-    # The next product's weights are fetched evenly through this one's tiles.
-    pace = ceil_div(panel.strides[1] * item_bytes(panel), max(count // TALL_TILE, 1))
-    pace = CACHE_LINE if ahead else min(pace, CACHE_LINE)
+    pace = CACHE_LINE if ahead else pace_for(panel.T, count)
     for tap in range(0, max(taps, 1), taps_at_once):
         for channel in range(0, channels, depth):
             weights, top, step = panel[tap : tap + taps_at_once, channel : channel + depth], 0, 0
@@ -185,7 +186,9 @@ def _multiply_panel(
                             vectors(residuals[row:] if len(residuals) else outs[row:], len(like))
                         )
                 table = buffers.addresses[tap:]
-                lefts = Gathered(table, offsets[channel:], line, start, upcoming, pace)
+                lefts = Gathered(
+                    table, offsets[channel:], line, start, upcoming, pace, buffers.is_dense != 0
+                )
                 if end - top == TALL_TILE:
                     tile = tall_gathered(lefts, top, weights, like, step)
                     if not is_first:
@@ -279,6 +282,12 @@ def splits_by_panel(pixels: int, filters: int) -> bool:
     return pixels < min(filters, _BLOCK_PIXELS // 2 * thread_count())
 
 
+def _block_pixels(problem: Problem, is_streamed: bool) -> int:
+    fitting = _BLOCK_BYTES * problem.pixels // max(problem.inputs * problem.dtype.itemsize, 1)
+    longest = min(fitting, _MOST_PIXELS) if VECTOR_REGISTERS[0] == 2 else 0
+    return max(_STREAMING_PIXELS if is_streamed else _BLOCK_PIXELS, longest)
+
+
 def _split_tasks(problem: Problem, weights: Tensor) -> _Split:
     """No result depends on this split."""
     threads, panels, tiles = (
@@ -287,7 +296,7 @@ def _split_tasks(problem: Problem, weights: Tensor) -> _Split:
         ceil_div(problem.pixels, TALL_TILE),
     )
     is_streamed = weights.nbytes > _WEIGHTS_IN_L2
-    blocks = ceil_div(problem.pixels, _STREAMING_PIXELS if is_streamed else _BLOCK_PIXELS)
+    blocks = ceil_div(problem.pixels, _block_pixels(problem, is_streamed))
     if splits_by_panel(problem.pixels, problem.filters):
         while blocks * panels % threads and blocks * panels < 8 * threads and 2 * blocks < tiles:
             blocks += 1
@@ -335,6 +344,7 @@ def _launch(
         Scratch(problem.dtype, (pixels, panel), is_zeroed=False),
         Scratch(inputs.dtype, (problem.groups * channels,)),
         offsets,
+        np.array_equal(offsets, range(len(offsets))),
     )
     ahead = _AHEAD_PIXELS * (is_cold(problem) and 0 < weights.nbytes <= 4 * _WEIGHTS_IN_L2)
     depth = ceil_div(channels, ceil_div(channels, _DEPTH))

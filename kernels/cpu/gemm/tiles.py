@@ -19,7 +19,7 @@ from mlfast.kernels.cpu.compiler.jit import jit, overloaded, subroutine
 from mlfast.kernels.cpu.compiler.primitive import Lowering, primitive
 from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.gemm.rounding import PIECE_WORDS
-from mlfast.kernels.cpu.memory import round_up
+from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.simd import (
     VectorType,
     as_floats,
@@ -30,7 +30,13 @@ from mlfast.kernels.cpu.simd import (
     shuffle,
     sum_each,
 )
-from mlfast.kernels.cpu.target import CACHE_LINE, CPU_FEATURES, VECTOR_BITS, lane_count
+from mlfast.kernels.cpu.target import (
+    CACHE_LINE,
+    CPU_FEATURES,
+    REGISTER_COUNT,
+    VECTOR_BITS,
+    lane_count,
+)
 from mlfast.kernels.cpu.view import View, item_bytes, moved, prefetch, strided, vectors
 
 PANEL_REGISTERS = 2
@@ -38,6 +44,7 @@ MULTIPLIES_BYTES = VECTOR_BITS == 512 and bool(CPU_FEATURES.get("avx512vnni"))
 TALL_TILE = 6
 SHORT_TILE = 4  # with tall tiles, covers every even number of rows from 4 up
 DOT_ROWS = 4  # by 3 columns, these too are 12 accumulators
+_STEPS_AT_ONCE = 4  # of the depth: a loop around each would be a quarter of the instructions
 
 
 def panel_width(dtype: torch.dtype) -> int:
@@ -55,6 +62,13 @@ def tileable(rows: int) -> int:
 def tile_height(rows: int) -> int:
     """Of the next tile, when this `tileable` number of rows is left."""
     return TALL_TILE if rows == TALL_TILE or rows >= TALL_TILE + SHORT_TILE else SHORT_TILE
+
+
+@jit
+def pace_for(panel: View, rows: int) -> int:
+    """The bytes to fetch in each step, for the next panel to arrive during this one's tiles."""
+    row_bytes = panel.strides[0] * item_bytes(panel)
+    return min(ceil_div(row_bytes, max(rows // TALL_TILE, 1)), CACHE_LINE)
 
 
 @jit
@@ -111,6 +125,7 @@ class Streamed(NamedTuple):
 
     matrix: View
     upcoming: int  # the address of what the caller reads next, and so is worth fetching
+    pace: int  # bytes to fetch from there, for each step of the depth
 
 
 class Gathered(NamedTuple):
@@ -121,7 +136,8 @@ class Gathered(NamedTuple):
     line: View  # a contiguous view of the rows' type, as long as the offsets reach
     start: int  # added to each offset
     upcoming: int
-    pace: int  # bytes to fetch from there, for each step of the depth
+    pace: int
+    is_dense: bool  # whether each offset is 1 more than the last
 
 
 @jit
@@ -136,7 +152,8 @@ def _streamed_row(lefts: Streamed, term: int, row: int) -> View:
 
 @jit
 def _gathered_row(lefts: Gathered, term: int, row: int) -> View:
-    start = lefts.addresses[term, row] + lefts.start * item_bytes(lefts.line)
+    addresses = strided(lefts.addresses[term], (lefts.addresses.shape[1],), (1,))
+    start = addresses[row] + lefts.start * item_bytes(lefts.line)
     return strided(moved(lefts.line, start), lefts.line.shape, (1,))
 
 
@@ -147,7 +164,7 @@ def _strided_step(lefts: View, step: int, k: int) -> int:
 
 @jit
 def _streamed_step(lefts: Streamed, step: int, k: int) -> int:
-    prefetch(moved(lefts.matrix, lefts.upcoming + (step + k) * CACHE_LINE))
+    prefetch(moved(lefts.matrix, lefts.upcoming + (step + k) * lefts.pace))
     return k
 
 
@@ -157,14 +174,55 @@ def _gathered_step(lefts: Gathered, step: int, k: int) -> int:
     return strided(lefts.offsets, lefts.offsets.shape, (1,))[k]
 
 
-def _tile_in_registers(rows: int, row_of: Callable[..., View], step_to: Callable[..., int]) -> Any:
+@jit
+def _has_any_strides(_: Any) -> bool:
+    return False
+
+
+@jit
+def _is_contiguous(_: Streamed) -> bool:
+    return True
+
+
+@jit
+def _has_dense_offsets(lefts: Gathered) -> bool:
+    return lefts.is_dense
+
+
+class _Reader(NamedTuple):
+    """How a tile reads one kind of left-hand matrices."""
+
+    row_of: Callable[..., View]
+    step_to: Callable[..., int]  # gives the column of a step, and fetches ahead
+    is_dense: Callable[..., bool] = _has_any_strides  # successive steps read successive scalars
+
+
+_STRIDED = _Reader(_strided_row, _strided_step)
+_STREAMED = _Reader(_streamed_row, _streamed_step, _is_contiguous)
+_GATHERED = _Reader(_gathered_row, _gathered_step, _has_dense_offsets)
+
+
+def _tile_in_registers(rows: int, reader: _Reader) -> Any:
+    row_of, step_to, is_dense = reader
+    steps_per_fetch = (
+        2 if rows == TALL_TILE and REGISTER_COUNT == 16 else 1
+    )  # its panels are narrow
+
     @jit
-    def add_steps(tile: Any, lefts: Any, left: Any, panel: View, first: int, step: int) -> Any:
-        for k in range(first, len(panel)):
-            column, panel_row = step_to(lefts, step, k), panel[k]
-            tile = tuple(
-                _multiply_add(left[row][column], panel_row, tile[row]) for row in range(rows)
-            )
+    def add_step(tile: Any, left: Any, column: int, factors: Any) -> Any:
+        return tuple(_multiply_add(left[row][column], factors, tile[row]) for row in range(rows))
+
+    @jit
+    def add_steps(tile: Any, lefts: Any, left: Any, panel: View, k: int, step: int) -> Any:
+        while is_dense(lefts) and k + _STEPS_AT_ONCE <= len(panel):
+            column = step_to(lefts, step, k)
+            for later in unrolled(steps_per_fetch, _STEPS_AT_ONCE, steps_per_fetch):
+                step_to(lefts, step, k + later)
+            for later in unrolled(_STEPS_AT_ONCE):
+                tile = add_step(tile, left, column + later, panel[k + later])
+            k += _STEPS_AT_ONCE
+        for last in range(k, len(panel)):
+            tile = add_step(tile, left, step_to(lefts, step, last), panel[last])
         return tile
 
     @jit
@@ -204,8 +262,8 @@ def _tile_in_registers(rows: int, row_of: Callable[..., View], step_to: Callable
     )
 
 
-def _tile_product(rows: int, row_of: Callable[..., View], step_to: Callable[..., int]) -> Any:
-    in_registers = _tile_in_registers(rows, row_of, step_to)
+def _tile_product(rows: int, reader: _Reader) -> Any:
+    in_registers = _tile_in_registers(rows, reader)
 
     @jit
     def product(lefts: Any, top: int, rights: View, out: View, accumulate: bool, step: int) -> None:
@@ -218,8 +276,8 @@ def _tile_product(rows: int, row_of: Callable[..., View], step_to: Callable[...,
     return product
 
 
-def _column_of_tiles(row_of: Callable[..., View], step_to: Callable[..., int]) -> Any:
-    tall, short = (_tile_product(rows, row_of, step_to) for rows in (TALL_TILE, SHORT_TILE))
+def _column_of_tiles(reader: _Reader) -> Any:
+    tall, short = (_tile_product(rows, reader) for rows in (TALL_TILE, SHORT_TILE))
 
     @jit
     def products(lefts: Any, rights: View, out: View, accumulate: bool) -> None:
@@ -237,15 +295,14 @@ def _column_of_tiles(row_of: Callable[..., View], step_to: Callable[..., int]) -
 #: `multiply_sum(lefts, rights, out, accumulate)` is `out = Σ lefts[t] @ rights[t]`, or `out +=`.
 #: lefts: (terms, rows, depth) scalars, any strides. rights: (terms, depth) vectors, a panel each.
 #: out: (rows,) vectors, where rows is `tileable`.
-multiply_sum = _column_of_tiles(_strided_row, _strided_step)
+multiply_sum = _column_of_tiles(_STRIDED)
 
-# These kinds of rows fetch one line for each step of each tile.
-_multiply_streamed = _column_of_tiles(_streamed_row, _streamed_step)
+_multiply_streamed = _column_of_tiles(_STREAMED)
 
 #: `tall_gathered(lefts, top, rights, like, step)` returns the sums of one tile, a vector a row.
-tall_gathered = _tile_in_registers(TALL_TILE, _gathered_row, _gathered_step)
+tall_gathered = _tile_in_registers(TALL_TILE, _GATHERED)
 #: `short_gathered(lefts, top, rights, out, accumulate, step)` stores those of a short one.
-short_gathered = _tile_product(SHORT_TILE, _gathered_row, _gathered_step)
+short_gathered = _tile_product(SHORT_TILE, _GATHERED)
 
 
 @subroutine
@@ -256,10 +313,11 @@ def multiply(left: View, panel: View, out: View, accumulate: bool) -> None:
 
 
 @jit
-def multiply_streamed(left: Streamed, panel: View, out: View, accumulate: bool) -> None:
-    """`multiply` of a matrix with contiguous rows."""
-    rights = strided(panel, (1, len(panel)), (0, panel.strides[0]))
-    _multiply_streamed(left, rights, out, accumulate)
+def multiply_streamed(left: View, panel: View, out: View, accumulate: bool, upcoming: int) -> None:
+    """`multiply` of contiguous rows and a contiguous panel, which fetches the next panel."""
+    width = len(broadcast(0, panel))
+    rights = strided(panel, (1, len(panel)), (0, width))
+    _multiply_streamed(Streamed(left, upcoming, pace_for(panel, len(out))), rights, out, accumulate)
 
 
 class Foresighted(NamedTuple):
@@ -282,7 +340,7 @@ def _foresighted_step(lefts: Foresighted, step: int, k: int) -> int:
 
 
 #: `multiply_sum` of `Foresighted` matrices.
-multiply_foresighted = _column_of_tiles(_foresighted_row, _foresighted_step)
+multiply_foresighted = _column_of_tiles(_Reader(_foresighted_row, _foresighted_step))
 
 
 def _tile_of_dots(columns: int) -> Callable[[View, View, View], None]:

@@ -27,7 +27,6 @@ from mlfast.kernels.cpu.gemm import rounding
 from mlfast.kernels.cpu.gemm.packing import pack_panels
 from mlfast.kernels.cpu.gemm.tiles import (
     PANEL_REGISTERS,
-    Streamed,
     multiply_streamed,
     panel_width,
     panels,
@@ -184,10 +183,11 @@ def _multiply_tiles(
                 ahead += point // len(taps) * len(taps) * depth // (SPAN * SPAN)
                 upcoming = address(taps[point % len(taps), ahead:])
             multiply_streamed(
-                Streamed(tiles.inputs[piece, i, j], upcoming),
+                tiles.inputs[piece, i, j],
                 panels(weights)[i, j, :, 0],
                 panels(tiles.products)[: tileable(count), i, j, 0],
                 piece > 0,
+                upcoming,
             )
 
 

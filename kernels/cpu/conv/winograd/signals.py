@@ -25,7 +25,6 @@ from mlfast.kernels.cpu.gemm import rounding
 from mlfast.kernels.cpu.gemm.packing import pack_panels
 from mlfast.kernels.cpu.gemm.tiles import (
     PANEL_REGISTERS,
-    Streamed,
     multiply_streamed,
     panel_width,
     panels,
@@ -119,8 +118,8 @@ def _signal_strip(
                 upcoming = address(weights) + len(weights) * weights.strides[0] * item_bytes(
                     weights
                 )
-                inputs = Streamed(lefts[point][:, first:], upcoming)
-                multiply_streamed(inputs, panels(weights)[:, 0], out, first > 0)
+                inputs = lefts[point][:, first:]
+                multiply_streamed(inputs, panels(weights)[:, 0], out, first > 0, upcoming)
         for at in range(count):
             for part in range(PANEL_REGISTERS):
                 target = vectors(sums)[0, at * tile :, panel * PANEL_REGISTERS + part]
