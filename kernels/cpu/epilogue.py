@@ -178,10 +178,31 @@ def light_finisher(rows: int) -> Callable[..., None]:
     return finish_tile
 
 
+@jit
+def _clamp_pixels(sums: View, residual: View, finish: Finish, out: View) -> None:
+    """In the order of memory, for pixels of whole vectors. It is too little work to hide a wait."""
+    width = lanes(out, VECTOR_REGISTERS[0])
+    scales, biases = vectors(finish.scale, width), vectors(finish.bias, width)
+    for pixel in range(len(out)):
+        values, targets = vectors(sums[pixel], width), vectors(out[pixel], width)
+        others = vectors(residual[pixel:], width)
+        for index in range(len(targets)):
+            scale = scales[index] if len(scales) > 0 else broadcast(1, targets)
+            value = values[index] * scale + (
+                biases[index] if len(biases) > 0 else broadcast(0, targets)
+            )
+            if len(others) > 0:
+                value += others[0, index]
+            targets[index] = clamp(value, finish.activation)
+
+
 @subroutine
 def finish_pixels(sums: View, residual: View, finish: Finish, out: View) -> None:
     """Fill `out`. All are (pixels, contiguous channels). `residual` may have no pixels."""
-    done = 0
+    done, widest = 0, lanes(out, VECTOR_REGISTERS[0])
+    if finish.merge == ADD_BEFORE and finish.activation.curve == CLAMP and out.shape[1] > widest:
+        _clamp_pixels(sums, residual, finish, out)
+        done = out.shape[1] // widest * widest
     for registers in each(VECTOR_REGISTERS):
         width = lanes(out, registers)
         while out.shape[1] - done > width - lanes(out):
