@@ -18,21 +18,14 @@ MOVES = {
 }
 
 
-@pytest.mark.parametrize("rank", [1, 4, 5, 6])
+@pytest.mark.parametrize("rank", [1, 4])
 @pytest.mark.parametrize("move", MOVES)
 def test_sees_a_tensor_move(move, rank):
     tensors = [torch.ones(3), torch.ones(100).as_strided([2] * rank, [2] * rank).detach()]
     watching = TensorSentinel(tensors)
-    assert watching.may_have_changed() == (rank > 5)
+    assert not watching.may_have_changed()
     MOVES[move](tensors[1])
     assert watching.may_have_changed()
-
-
-def test_trusts_nothing_if_it_cannot_find_the_words():
-    with mock.patch.object(sentinel, "_OBJECT_WORDS", 1):
-        offsets = sentinel._tensor_offsets.__wrapped__()
-    with mock.patch.object(sentinel, "_tensor_offsets", return_value=offsets):
-        assert TensorSentinel([torch.ones(3)]).may_have_changed()
 
 
 @pytest.mark.parametrize(

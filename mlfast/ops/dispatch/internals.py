@@ -3,7 +3,7 @@
 import functools
 import operator
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any
@@ -113,8 +113,13 @@ def is_profiling() -> bool:
 copy_on_write = torch._lazy_clone
 #: Unlike `data_ptr`, this does not count as a write to memory that is shared copy on write.
 storage_address = torch._C._data_address  # type: ignore[attr-defined]
-#: Where the C++ object of a tensor or a storage is.
-native_address = operator.attrgetter("_cdata")
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[[], bool]:
+    """A quick test that they keep their types, sizes and strides, and the thread its modes."""
+    guards: Any = torch._C._dynamo.guards
+    same = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return functools.partial(same.check, *tensors)
 
 
 # Modules
