@@ -35,13 +35,13 @@ from mlfast.kernels.cpu.gemm.tiles import (
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.recording import temporary
-from mlfast.kernels.cpu.target import lane_count
+from mlfast.kernels.cpu.target import VECTOR_BITS, lane_count
 from mlfast.kernels.cpu.team import share_of
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, address, item_bytes, strided, vectors
 
 # A small block stays in L2. But it fetches all filters, so where those are many it must be larger.
-_BLOCK_TILES, _FILTERS_PER_BLOCK_TILE = 12, 8
+_BLOCK_TILES, _FILTERS_PER_BLOCK_TILE = 12 if VECTOR_BITS == 512 else 24, 8
 _LEAN_BLOCK_TILES = 64
 # Channels in one product. Their weights stay in L1, and a longer float32 sum would lose digits.
 _DEPTH, _LEAN_DEPTH = 256, 64
