@@ -90,8 +90,8 @@ def find_prefix(steps: Steps, values: dict[Node, Any]) -> Prefix | None:
         live = (live | {node}) - {*steps.last_uses[node]}
         nbytes = _values(node) * bytes_per_value
         largest, is_wanted = max(largest, nbytes), is_wanted or nbytes > _CACHED_BYTES
-        # End between blocks, where no concatenation is half filled.
-        if is_wanted and live - {input} == {node} and _values(node):
+        # End at a small result between blocks, where no concatenation is half filled.
+        if is_wanted and live - {input} == {node} and 0 < nbytes <= _CACHED_BYTES:
             end, results, is_wanted = len(order), [node], False
     if is_wanted and all(map(_values, live)):
         end, results = len(order), [node for node in order if node in live]
