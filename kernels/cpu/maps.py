@@ -1,5 +1,6 @@
 """Passes over images that treat each pixel by itself. Images are (image, row, column, channel)."""
 
+import numpy as np
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
@@ -7,9 +8,11 @@ from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.epilogue import Finish, absent, finish_pixels
 from mlfast.kernels.cpu.memory import ceil_div
 from mlfast.kernels.cpu.recording import temporary
+from mlfast.kernels.cpu.simd import concatenate, convert, lane_numbers, lanes, permute
 from mlfast.kernels.cpu.stages import Rows, Stage, launch_stage
+from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import launch
-from mlfast.kernels.cpu.view import View
+from mlfast.kernels.cpu.view import View, strided, vectors
 
 _RUN_VALUES = 4096  # in one task: a few of each operand's lines for every channel stay in L1
 _FEWEST_PIXELS = 8
@@ -63,8 +66,35 @@ def _copy_run(task: int, source: View, out: View, length: int) -> None:
     copy(source[image, row, left : left + length], out[image, row, left:])
 
 
+@jit
+def _interleave_run(task: int, source: View, out: View, length: int) -> None:
+    """`_copy_run` of both rows, whose channels alternate in `out`."""
+    image, _, left = locate_run(task, out[:, :1], length)
+    width, last = lanes(out), out.shape[3] - lanes(out)
+    numbers = convert(lane_numbers(lanes(out, 2)), np.int32)
+    order = (numbers >> 1) + (numbers & 1) * width
+    for pixel in range(left, min(left + length, out.shape[2])):
+        for start in range(0, out.shape[3], width):
+            first = min(start, last)  # the last vector overlaps the one before it
+            rows = vectors(source[image, :, pixel, first:])
+            both = strided(out[image, 0, pixel, first:], (2 * width,), (1,))
+            vectors(both, lanes(out, 2))[0] = permute(concatenate(rows[0, 0], rows[1, 0]), order)
+
+
+def _alternates(source: Tensor, out: Tensor) -> bool:
+    """Whether two rows are dealt into one, as a shuffle of channels does with their halves."""
+    is_long = out.shape[3] >= lane_count(out.dtype) and source.stride(3) == 1
+    is_dealt = out.shape[1] == 2 and out.stride()[1::2] == (1, 2)
+    return is_long and is_dealt and source.dtype == out.dtype and out.is_floating_point()
+
+
 def copy_images(source: Tensor, out: Tensor) -> None:
     """`out.copy_(source)`, between any layouts."""
+    if _alternates(source, out):
+        length = run_length(out)
+        tasks, cost = count_runs(out[:, :1], length), 8 * min(length, out.shape[2]) * out.shape[3]
+        launch(_interleave_run, source, out, length, tasks=tasks, cost=cost)
+        return
     source, out = as_long_rows(source, out)
     length = max(run_length(out), _SQUARE_PIXELS)
     cost = 8 * min(length, out.shape[2]) * out.shape[3]

@@ -12,9 +12,10 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from mlfast import freeze, fusion_report
-from mlfast.graph import batching, windows
+from mlfast.graph import batching, layouts, windows
 from mlfast.graph import operations as op
 from mlfast.graph.segment import Segment
+from mlfast.kernels.cpu.recording import Recording
 from mlfast.kernels.epilogue import Pool
 from tests.accuracy import assert_identical, assert_near
 from tests.backends import launches, thread_count
@@ -208,3 +209,16 @@ def test_windows_are_torchs(length, window, stride, data, rounds_up):
     assert_near(
         torch.stack(averages), F.avg_pool1d(values, window, stride, padding, rounds_up)[0, 0]
     )
+
+
+@pytest.mark.kernel
+def test_a_shuffle_of_channels_moves_whole_vectors():
+    def shuffle(halves):
+        return layouts.reshape(halves.transpose(1, 2), (3, 2 * halves.shape[2], 7, 5))
+
+    for half in (16, 37):
+        halves = torch.randn(3, 7, 5, 2, half).permute(0, 3, 4, 1, 2)
+        with launches() as names, guard_pages(at_end=True):
+            mixed = Recording(shuffle, halves)(halves)
+        assert "_interleave_run" in names
+        assert_identical(mixed, F.channel_shuffle(halves.flatten(1, 2), 2))
