@@ -63,7 +63,8 @@ def _all_targets(data: Any, targets_in: Callable[[Any], Any]) -> Iterator[Any]:
         yield listed
         return
     batch_size = None if loader.batch_sampler is None else _ROWS_AT_ONCE
-    settings = {name: getattr(loader, name) for name in ("num_workers", "collate_fn")}
+    kept = "num_workers", "collate_fn", "worker_init_fn", "multiprocessing_context"
+    settings = {name: getattr(loader, name) for name in kept}
     with Randomness().kept():
         yield from map(targets_in, DataLoader(loader.dataset, batch_size, **settings))
 

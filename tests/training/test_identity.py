@@ -167,12 +167,13 @@ def test_a_checkpoint_does_not_change_the_run(tmp_path):
 
 def test_a_dataset_with_workers_is_read_only_in_them(tmp_path):
     readers, main = [], os.getpid()
+    forked = {"num_workers": 1, "multiprocessing_context": "fork"}  # a lambda cannot be pickled
     data = Rows(lambda x: readers.append(os.getpid()) or x + torch.randn(4))
-    run(tmp_path / "run", 1, data=DataLoader(data, 30, num_workers=1))
+    run(tmp_path / "run", 1, data=DataLoader(data, 30, **forked))
     assert main not in readers
     assert run(tmp_path / "run", 2, data=DataLoader(data, 30)).epochs == 2
     with pytest.raises(ValueError, match="different training data"):
-        run(tmp_path / "run", 3, data=DataLoader(Rows(), 30, num_workers=1))
+        run(tmp_path / "run", 3, data=DataLoader(Rows(), 30, **forked))
 
 
 def test_a_loss_with_weights_resumes_exactly(tmp_path):

@@ -74,7 +74,7 @@ def _locate(
     is_inside = is_wanted
     for axis in tl.static_range(4):  # negative coordinates wrap around to large ones
         is_inside &= tl.cast(place[axis], tl.uint32) < images.shape[axis]
-    return pointers, is_inside
+    return pointers, is_inside != 0  # the interpreter may hold it as an integer
 
 
 @triton.jit

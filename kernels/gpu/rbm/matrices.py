@@ -45,7 +45,8 @@ def as_parts(tensor: Tensor) -> Parts:
 def _locate(matrix: Matrix, row: tl.tensor, column: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     offset = tl.cast(row, tl.int64) * matrix.strides[0]
     offset += tl.cast(column, tl.int64) * matrix.strides[1]
-    return matrix.data + offset, (row < matrix.shape[0]) & (column < matrix.shape[1])
+    is_inside = (row < matrix.shape[0]) & (column < matrix.shape[1])
+    return matrix.data + offset, is_inside != 0  # the interpreter may hold it as an integer
 
 
 @triton.jit
