@@ -20,6 +20,7 @@ from mlfast.kernels.cpu.conv.strips import (
     locate,
     make_grid,
 )
+from mlfast.kernels.cpu.copy import clear
 from mlfast.kernels.cpu.gemm.packing import pack_panels
 from mlfast.kernels.cpu.gemm.tiles import multiply_sum, panel_width, panels, tileable
 from mlfast.kernels.cpu.memory import ceil_div, round_up
@@ -116,6 +117,8 @@ def _run(problem: Problem, source: Source, taps: Tensor, sink: Sink) -> None:
 def direct_share(task: int, job: shares.Shares, buffers: shares.StripPair) -> None:
     """Fill a task's sums of the weight's and the bias's gradients."""
     first, end, group, weight, bias = shares.start_task(task, job)
+    for i in range(len(weight)):
+        clear(weight[i])
     for index in range(first, end):
         strip = locate(job.grid, index)
         shares.read_strip(job, strip, group, buffers, bias)

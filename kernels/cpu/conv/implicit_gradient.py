@@ -25,12 +25,13 @@ from mlfast.kernels.cpu.maps import with_dense_channels
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.simd import lanes
 from mlfast.kernels.cpu.sums import sum_pixels
-from mlfast.kernels.cpu.target import CACHE_LINE, VECTOR_REGISTERS, lane_count
+from mlfast.kernels.cpu.target import CACHE_LINE, VECTOR_BITS, VECTOR_REGISTERS, lane_count
 from mlfast.kernels.cpu.team import share_of
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, address, item_bytes, strided, vectors
 
-_DEPTH = 128  # pixels: a panel of the gradient this deep stays in L1
+# Pixels: a panel of the gradient this deep stays in L1, beside the inputs' lines that tiles share.
+_DEPTH = 128 if VECTOR_BITS == 512 else 96
 _BLOCK_ROWS, _BLOCK_FILTERS = 288, 256  # the two slices and the sums then fit in L2
 _ENOUGH_TASKS = 32
 _SHORTEST_SHARE = 1024  # pixels, beside which adding up the shares costs little

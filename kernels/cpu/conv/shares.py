@@ -25,6 +25,7 @@ from mlfast.kernels.cpu.conv.strips import (
 )
 from mlfast.kernels.cpu.copy import clear, copy, copy_stack
 from mlfast.kernels.cpu.epilogue import absent
+from mlfast.kernels.cpu.gemm.packing import as_one_stack
 from mlfast.kernels.cpu.gemm.tiles import panel_width, panels, tileable
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
@@ -61,12 +62,10 @@ class StripPair(NamedTuple):
 
 @jit
 def start_task(task: int, job: Shares) -> tuple[int, int, int, View, View]:
-    """Return a task's first strip, end strip and group, and its two sums, cleared."""
+    """Return a task's first strip, end strip and group, and its two sums. The bias's are cleared."""
     groups = job.weight_sums.shape[1]
     share, group = task // groups, task % groups
     weight, bias = job.weight_sums[share, group], job.bias_sums[share, group : group + 1]
-    for i in range(len(weight)):
-        clear(weight[i])
     clear(bias)
     first = share * job.share_strips
     return first, min(first + job.share_strips, job.grid.strips), group, weight, bias[0]
@@ -177,10 +176,14 @@ def store(job: Shares, buffers: StripPair, out: Tensor, bias: Tensor | None) -> 
     """Add up the tasks' results, into the gradients of the taps and the bias."""
     count, groups, group_out = job.bias_sums.shape
     panel_count = group_out // panel_width(out.dtype)
+    group_in, sums = buffers.window.shape[2], job.weight_sums
+    if sums.shape[3] == out.shape[2] * group_in:  # so all taps can be transposed together
+        out = as_one_stack(out)
+        job = job._replace(weight_sums=sums.view(count, groups, out.shape[1], -1, group_out))
     launch(
         _store_panel,
         job,
-        buffers.window.shape[2],
+        group_in,
         out[0],
         absent(out.dtype, 2) if bias is None else bias[None],
         tasks=groups * panel_count,

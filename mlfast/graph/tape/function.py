@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mlfast.graph.tape.passes import Forward, Passes
 from mlfast.graph.tape.spare import Spare
-from mlfast.ops.dispatch.internals import is_plain_cpu_call, is_transformed, version
+from mlfast.ops.dispatch.internals import is_plain_cpu_call, is_transformed, keeps_graph, version
 from mlfast.ops.dispatch.registry import needs_gradient
 
 
@@ -53,9 +53,11 @@ def _versions(tensors: Sequence[Tensor]) -> list[int]:
     return [0 if tensor.is_inference() else version(tensor) for tensor in tensors]
 
 
-def _gradients_by_ops(ctx: Any, needed: Sequence[Tensor], gradients: Sequence[Any]) -> list[Any]:
+def _gradients_by_ops(
+    ctx: Any, others: Sequence[Any], needed: Sequence[Tensor], gradients: Sequence[Any]
+) -> list[Any]:
     plan = ctx.plan
-    values = dict(zip([*plan.others, *plan.passes.needed], [*ctx.others, *needed], strict=True))
+    values = dict(zip([*plan.others, *plan.passes.needed], [*others, *needed], strict=True))
     if _versions([values[at] for at in plan.checked]) != ctx.versions:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an "
@@ -96,11 +98,13 @@ class _Layers(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        plan, (block, *needed) = ctx.plan, ctx.saved_tensors
+        plan, others, (block, *needed) = ctx.plan, ctx.others, ctx.saved_tensors
+        if not keeps_graph():  # or a loss that the caller keeps would keep the batch
+            ctx.others = None
         if not (present := [gradient for gradient in gradients if gradient is not None]):
             return (None,) * len(ctx.needs_input_grad)
         if torch.is_grad_enabled() or is_transformed() or not is_plain_cpu_call(present):
-            return None, None, *_gradients_by_ops(ctx, needed, gradients)
+            return None, None, *_gradients_by_ops(ctx, others, needed, gradients)
         # A hook on saved tensors may return them in any layout.
         needed = [_laid_out(x, *form) for x, form in zip(needed, plan.needed_layouts, strict=True)]
         forms = zip(gradients, plan.passes.layouts, strict=True)

@@ -103,6 +103,11 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running retains its graph."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def is_profiling() -> bool:
     """Whether torch's profiler is recording this thread."""
     return torch.autograd._profiler_enabled()

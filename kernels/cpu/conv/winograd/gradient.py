@@ -32,11 +32,12 @@ from mlfast.kernels.cpu.gemm.tiles import (
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.simd import Vector, broadcast, float_format, max_lane, maximum
-from mlfast.kernels.cpu.target import CACHE_LINE, lane_count
+from mlfast.kernels.cpu.target import CACHE_LINE, VECTOR_BITS, lane_count
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, address, item_bytes, local, strided, vectors
 
-_BLOCK_TILES = 24  # the depth of one product: more would push the sums out of L2
+# The depth of one product. More would push the sums out of a large L2, as AVX-512 comes with.
+_BLOCK_TILES = 24 if VECTOR_BITS == 512 else 48
 _ROUNDED_BLOCK_TILES = 96  # with fewer, rounding costs more than it saves
 _MOST_LOST_BITS = 5  # ordinary data loses 2
 _IS_Q = False, False, False, True, True, False  # the points that count about a quarter on each axis
