@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import weakref
 from unittest import mock
 
 import pytest
@@ -30,6 +31,9 @@ RECORDED = FORWARDS | {
         F.batch_norm(torch.cat([y, z, m.a(z)], 1), None, None, training=True).relu(),
     ),
     "pooled with a residual": lambda m, x: F.max_pool2d((m.a(x) + m.b(x)).relu(), 2),
+    "norm of a transposed map": lambda m, x: m.norm(
+        m.a(x.contiguous(memory_format=torch.channels_last)).transpose(2, 3)
+    ),
     "sliced": lambda m, x: m.a(x)[1:, :, ::2].relu() + 1,
 }
 
@@ -122,6 +126,15 @@ def test_graphs_may_be_kept_overlap_and_have_their_outputs_changed():
             loss.backward(retain_graph=True)
         gradients.append([network.a.weight.grad, network.b.weight.grad])
     assert_near(*gradients, 100)  # a few ReLUs may flip
+
+
+def test_a_loss_that_is_kept_does_not_keep_the_batch():
+    model = mlfast.fuse(nn.Sequential(nn.Conv2d(C, C, 1), nn.BatchNorm2d(C)))
+    x = torch.randn(4, C, 8, 8)  # which the tape copies, and so does not save
+    loss, batch = model(x).sum(), weakref.ref(x)
+    del x
+    loss.backward()
+    assert batch() is None
 
 
 def test_batched_gradients():

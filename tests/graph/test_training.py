@@ -134,6 +134,7 @@ def test_the_compiler_captures_a_fused_models_cumulative_average():
 
 def test_double_backward(speed_up):
     model = nn.Sequential(unit(3, 32, 3, nn.SiLU()), Block())
+    model[0][1] = nn.BatchNorm2d(32, track_running_stats=False)
     assert_trains_alike(model, speed_up, (4, 3, 16, 16), second_order)
 
 

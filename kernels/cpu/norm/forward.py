@@ -12,11 +12,13 @@ from torch import Tensor
 from mlfast.kernels.cpu.compiler.jit import Constant, jit
 from mlfast.kernels.cpu.epilogue import absent, activate
 from mlfast.kernels.cpu.job import Scratch
+from mlfast.kernels.cpu.maps import copy_images
 from mlfast.kernels.cpu.memory import round_up
 from mlfast.kernels.cpu.norm.moments import MEAN, VARIANCE
 from mlfast.kernels.cpu.norm.shares import (
     as_rows,
     count_shares,
+    has_even_steps,
     or_line,
     piece,
     pixels_in_row,
@@ -129,10 +131,13 @@ def normalise(
     after: Tensor | None,
     out: Tensor,
 ) -> None:
-    """Fill `out`, whose pixels are evenly spaced. Residuals join before or after the activation."""
-    lists = tuple(as_rows(images, before, after, out, joins_images=len(terms) == 1))
+    """Fill `out`. Residuals join before or after the activation."""
+    target = out if has_even_steps(out) else temporary(out, *out.shape)
+    lists = tuple(as_rows(images, before, after, target, joins_images=len(terms) == 1))
     shares = count_shares(lists[0])
     tasks = len(lists[0]) * shares
     cost = 8 * out.numel() // tasks
     curve, zeros = Constant(int(activation.curve)), Scratch(out.dtype, terms.shape[2:])
     launch(_normalise_share, curve, activation, shares, lists, terms, zeros, tasks=tasks, cost=cost)
+    if target is not out:
+        copy_images(target, out)

@@ -31,8 +31,13 @@ _LONG_ROW = 128  # values, beside which the start of a row costs little
 _LONGEST_ROW = 1024  # whose numbers and sums leave room in L1
 
 
+def has_even_steps(images: Tensor) -> bool:
+    """Whether each image is a list of pixels as it lies."""
+    return has_dense_channels(images) and as_long_rows(images)[0].shape[1] == 1
+
+
 def _with_even_steps(images: Tensor) -> Tensor:
-    if has_dense_channels(images) and as_long_rows(images)[0].shape[1] == 1:
+    if has_even_steps(images):
         return images
     dense = temporary(images, *images.shape)
     copy_images(images, dense)

@@ -35,7 +35,7 @@ class Recorded:
     ) -> None:
         tracked = [isinstance(x, Tensor) and needs_gradient(x) for x in examples]
         self.passes, self.in_ops = Passes(forward, examples, tracked), in_ops
-        self.updated = set(updated)
+        self.updated = {at for at in updated if examples[at] is not None}
         self.others = [at for at in range(len(examples)) if at not in self.passes.needed]
         self.checked = [
             at for at in self.others if isinstance(examples[at], Tensor) and at not in self.updated

@@ -85,7 +85,7 @@ class Backward:
 
     def room(self, gradient: Tensor, axis: int) -> Tensor:
         """Where a pass may put what it makes of `gradient`. The same lines are already in cache."""
-        if gradient in self._unshared and gradient.stride(axis) == 1:
+        if gradient in self._unshared and layouts.as_pixels(gradient, axis).is_contiguous():
             self._unshared.remove(gradient)
             return gradient
         return like(gradient, axis)
