@@ -132,7 +132,7 @@ def test_trainer_with_convolutions(benchmark, digits):
     }
     work = "CNN 32-64-128, MNIST, 10,000 rows"
     agree = same_training(model, x, y, 0.3)
-    race(benchmark, "training", work, contenders, agree, target=3, rounds=3)
+    race(benchmark, "training CNNs", work, contenders, agree, target=3, rounds=3)
 
 
 def test_trainer_with_lenet(benchmark, digits):
@@ -144,9 +144,8 @@ def test_trainer_with_lenet(benchmark, digits):
     ).to(memory_format=torch.channels_last)  # fmt: skip
     contenders = {OURS: lambda: with_trainer(fuse(model), (x, y), 1), **tuned_loops(model, x, y, 1)}
     work = "LeNet-5 through fuse, MNIST, 10,000 rows"
-    race(
-        benchmark, "training", work, contenders, same_training(model, x, y, 0.3), target=2, rounds=3
-    )
+    agree = same_training(model, x, y, 0.3)
+    race(benchmark, "training CNNs", work, contenders, agree, target=2, rounds=3)
 
 
 def test_trainer_without_a_kernel(benchmark, digits):

@@ -1,4 +1,4 @@
-"""Run under torchrun, this file takes a step with DDP and FSDP, and saves the results."""
+"""Run under torchrun, this file takes steps with DDP, FSDP and `Trainer`, and saves the results."""
 
 import sys
 
@@ -38,6 +38,13 @@ def model_and_batches():
     return model, torch.randn(2, 4, 3, 16, 16, dtype=torch.float64)
 
 
+def trained(**settings):
+    model, batches = model_and_batches()
+    trainer = mlfast.Trainer(model, optimizer="sgd", epochs=2, progress=False, **settings)
+    trainer.fit((batches.flatten(0, 1), torch.arange(8)))
+    return [tensor.double() for tensor in model.state_dict().values()]
+
+
 def main(folder):
     dist.init_process_group("gloo")
     results, rank = {}, dist.get_rank()
@@ -48,6 +55,10 @@ def main(folder):
                 found = step(speed_up(model, share), batches[rank], first_order)
             assert "_spread_run" in names  # the pool's gradient, which only a tape has
             results[name, share.__name__] = [tensor.detach() for tensor in found]
+    with launches() as names:
+        compiled = trained(compile=True)
+    assert "_spread_run" in names
+    assert_near(compiled, trained(), 1000)  # the biases have moved little from 0
     torch.save(results, f"{folder}/{rank}")
     dist.destroy_process_group()
 

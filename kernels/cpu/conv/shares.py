@@ -62,7 +62,7 @@ class StripPair(NamedTuple):
 
 @jit
 def start_task(task: int, job: Shares) -> tuple[int, int, int, View, View]:
-    """Return a task's first strip, end strip and group, and its two sums. The bias's are cleared."""
+    """Return a task's first strip, end strip and group, and its sums. The bias's are cleared."""
     groups = job.weight_sums.shape[1]
     share, group = task // groups, task % groups
     weight, bias = job.weight_sums[share, group], job.bias_sums[share, group : group + 1]
