@@ -269,8 +269,10 @@ def _split_tasks(grid: Grid, taps: Tensor, is_lean: bool) -> _Split:
     blocks = _block_count(grid, panel_count * taps.shape[3], is_lean)
     if blocks >= threads:
         return _Split(min(round_up(blocks, threads), grid.strips), 1)
-    parts = min(panel_count, ceil_div(threads, blocks))
-    return _Split(min(ceil_div(threads, parts), grid.strips), parts)
+    # One task for each thread, and none over, which would take as long again.
+    nearby = range(blocks, min(2 * blocks - 1, grid.strips) + 1)
+    parts = min(panel_count, threads // min(nearby, key=lambda count: threads % count))
+    return _Split(min(threads // parts, grid.strips), parts)
 
 
 def _work(is_lean: bool, problem: Problem) -> Work:

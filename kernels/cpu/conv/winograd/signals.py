@@ -25,6 +25,7 @@ from mlfast.kernels.cpu.gemm import rounding
 from mlfast.kernels.cpu.gemm.packing import pack_panels
 from mlfast.kernels.cpu.gemm.tiles import (
     PANEL_REGISTERS,
+    SHORT_TILE,
     multiply_streamed,
     panel_width,
     panels,
@@ -34,7 +35,7 @@ from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.target import lane_count
-from mlfast.kernels.cpu.threads import launch
+from mlfast.kernels.cpu.threads import launch, thread_count
 from mlfast.kernels.cpu.view import View, address, item_bytes, local, strided, vectors
 
 _STRIP_TILES = 24
@@ -186,10 +187,20 @@ def _pack_rounded(problem: Problem, taps: Tensor) -> Filters:
     return filters._replace(transformed=words, balance=balance[0, 0])
 
 
+def _strip_columns(problem: Problem, tile: int) -> int:
+    """Such that each thread gets as many strips. No result depends on it."""
+    length, images = problem.out_size[1], problem.images
+    strips = images * ceil_div(length, _STRIP_TILES * tile)
+    across = round_up(strips, thread_count()) // images
+    return max(
+        round_up(ceil_div(length, across), tile), min(SHORT_TILE * tile, round_up(length, tile))
+    )
+
+
 def _run(problem: Problem, source: Source, filters: Filters, sink: Sink) -> None:
     dtype, cut, length = problem.dtype, _cut(problem), problem.out_size[1]
     (panel_count, _, channels, width), tile = filters.taps.shape, tile_size(cut.taps)
-    columns = round_up(ceil_div(length, ceil_div(length, _STRIP_TILES * tile)), tile)
+    columns = _strip_columns(problem, tile)
     across, count = ceil_div(length, columns), tileable(columns // tile)
     grid = Grid(1, length, 1, columns, across, 1, problem.images * across)
     layer = Layer(source, filters.taps, sink, geometry_of(problem), grid)
