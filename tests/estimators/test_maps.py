@@ -150,6 +150,13 @@ def test_sparse_tables_stay_sparse(kind, metric, tmp_path):
     np.testing.assert_array_equal(fitted.transform(x.toarray()), points)
 
 
+def test_a_hub_with_tied_edges_flings_no_point_away():
+    x = scipy.sparse.vstack((np.zeros((1, 900)), scipy.sparse.eye_array(900)))
+    points = UMAP(40).fit_transform(x)
+    radii = np.linalg.norm(points - np.median(points, 0), axis=1)
+    assert radii.max() < 3 * np.median(radii)
+
+
 def test_cosine_ignores_the_rows_lengths(kind):
     x = BLOBS * np.exp(5 * np.random.default_rng(0).standard_normal((len(BLOBS), 1)))
     assert purity(kind(metric="cosine").fit_transform(x), BLOB_LABELS) > 0.98

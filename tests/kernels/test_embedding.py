@@ -9,7 +9,7 @@ from mlfast.kernels.cpu.embedding.affinities import conditional_probabilities, m
 from mlfast.kernels.cpu.embedding.descent import Descent
 from mlfast.kernels.cpu.embedding.edges import Edges
 from mlfast.kernels.cpu.embedding.sampling import Forces, Layout
-from mlfast.kernels.cpu.embedding.tournament import deal
+from mlfast.kernels.cpu.embedding.tournament import WHOLE_SHARE, deal
 from tests.guard_pages import guard_pages
 
 pytestmark = pytest.mark.kernel
@@ -56,11 +56,15 @@ def test_divergence_and_gradient(n, dimensions):
 @pytest.mark.parametrize("n", [5, 9000])
 def test_each_edge_is_dealt_once_and_no_vertex_is_in_two_matches_of_a_round(n):
     random = np.random.default_rng(0)
-    ends, weights = random.integers(n, size=(2, 3 * n), dtype=np.int32), random.random(3 * n)
-    (starts, bundles, counts, means), rounds = deal(n, ends, weights)
-    dealt = bundles.permute(0, 2, 1)[torch.arange(bundles.shape[2]) < counts[:, None]]
-    assert sorted(dealt.tolist()) == sorted(ends.T.tolist())
-    assert (means * counts).sum().item() == pytest.approx(weights.sum())
+    ends = np.int32(random.integers([[n], [n - 1]], size=(2, 3 * n)))
+    ends[1] += ends[1] >= ends[0]
+    weights = random.random(3 * n, np.float32)
+    (starts, bundles, shares, means), rounds = deal(n, ends, weights)
+    is_used = shares[:, 0] > 0
+    assert sorted(bundles.mT[is_used].tolist()) == sorted(ends.T.tolist())
+    assert (means * is_used.sum(1)).sum().item() == pytest.approx(weights.sum())
+    totals = torch.zeros(n).index_add(0, bundles[0].flatten(), shares[0].flatten() / WHOLE_SHARE)
+    np.testing.assert_allclose(totals[bundles[0].unique()], 1, 0.05)
     for games in rounds:
         players = torch.cat([bundles[starts[game] : starts[game + 1]].unique() for game in games])
         assert len(players) == len(players.unique())

@@ -24,20 +24,12 @@ from mlfast.kernels.cpu.embedding.bundles import (
     scaled,
     squares_plus,
 )
-from mlfast.kernels.cpu.embedding.tournament import Matches, deal
+from mlfast.kernels.cpu.embedding.tournament import WHOLE_SHARE, Matches, deal
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div
 from mlfast.kernels.cpu.random import draw_noise
 from mlfast.kernels.cpu.recording import Recording
-from mlfast.kernels.cpu.simd import (
-    Vector,
-    as_floats,
-    as_integers,
-    broadcast,
-    convert,
-    lane_numbers,
-    where,
-)
+from mlfast.kernels.cpu.simd import Vector, as_floats, as_integers, broadcast, convert
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, vectors
 from mlfast.kernels.gibbs_noise import DRAW, NOISE_BITS
@@ -132,14 +124,15 @@ def _play_match(
     points, crowd = as_points(state.points, width), as_bundles(state.crowd, width)
     match, epoch, drawn, log_a = first + task, state.epoch[0], 0, math.log2(forces.a)
     tiny = broadcast(_TINY, as_lanes(matches.weights))
-    rate = broadcast(forces.learning_rate * (1 - epoch / forces.epochs), tiny)
+    rate = broadcast(forces.learning_rate * (1 - epoch / forces.epochs) / WHOLE_SHARE, tiny)
     for turn in range(_list_due(matches, match, epoch, due)):
         bundle, direction = due[turn] >> 1, due[turn] & 1
         heads, tails = matches.ends[bundle, direction], matches.ends[bundle, 1 - direction]
-        rates = where(lane_numbers(LANES) < matches.counts[bundle], rate, 0)
+        shares = as_lanes(matches.shares[bundle])[:, 0]
+        rates = rate * convert(shares[direction], rate)
         own = gather(points, heads)
         step = _pull(own - gather(points, tails), forces, log_a, tiny)
-        add_at(points, tails, -scaled(step, rates))
+        add_at(points, tails, scaled(step, -rate * convert(shares[1 - direction], rate)))
         own += scaled(step, rates)
         for _ in range(forces.negative_samples):
             if drawn % DRAW == 0:
@@ -157,10 +150,8 @@ class Layout:
     ) -> None:
         n, self._dimensions = start.shape
         width, bundles = padded_width(self._dimensions), ceil_div(n, LANES)
-        self._seats, once = (
-            random.permutation(n).astype(np.int32),
-            np.flatnonzero(graph.row < graph.col),
-        )
+        self._seats = random.permutation(n).astype(np.int32)
+        once = random.permutation(np.flatnonzero(graph.row < graph.col))
         ends = np.stack((self._seats[graph.row[once]], self._seats[graph.col[once]]))
         matches, rounds = deal(n, ends, graph.data[once])
         self._state = state = _State(
