@@ -90,7 +90,7 @@ def test_the_reference_is_exact_too(name):
 @pytest.mark.parametrize("name", TABLES)
 def test_cosine_agrees_with_the_reference(name, way):
     x = TABLES[name]()
-    x[5] = 0
+    x[5::50] = 0
     with mlfast.use_backend("reference"):
         expected = ops.nearest_neighbors(x, K, metric="cosine")
     assert_found(ops.nearest_neighbors(x, K, metric="cosine"), expected)
@@ -138,9 +138,23 @@ def test_large_integers_keep_their_digits(backend):
     )
 
 
-def test_all_rows_as_neighbours(way):
-    x = clusters()
-    assert_found(ops.nearest_neighbors(x, N - 1), exactly(x, N - 1))
+@pytest.mark.kernel
+@pytest.mark.parametrize(("name", "k"), [("clusters", N - 1), ("clusters", 130), ("ties", 130)])
+def test_many_neighbours(name, k, way):
+    x = TABLES[name]()
+    assert_found(ops.nearest_neighbors(x, k), exactly(x, k))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("name", TABLES)
+def test_a_query_gets_the_same_bits_alone_as_among_many(name, metric):
+    x = torch.stack((TABLES[name](), TABLES[name]()))
+    x[0, 2, 0], x[1, 1] = torch.inf, 0
+    expected = ops.nearest_neighbors(x, 40, queries=x[:, :30], metric=metric)
+    with on_backend("numba") as names, guard_pages(True):
+        found = ops.nearest_neighbors(x, 40, queries=x[:, :3], metric=metric)
+    assert "_measure_pairs" in names
+    assert_identical(found, tuple(part[:, :3] for part in expected))
 
 
 @pytest.mark.parametrize("finite_rows", [1, 3, N - 100])

@@ -1,4 +1,4 @@
-"""A query's nearest rows so far, kept in order of (squared distance, index)."""
+"""Puts a query's candidates in order of (squared distance, index), and reports the first."""
 
 import math
 from typing import NamedTuple
@@ -6,28 +6,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.compiler.jit import jit, subroutine
 from mlfast.kernels.cpu.job import Scratch
-from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.memory import round_up
 from mlfast.kernels.cpu.recording import temporary
-from mlfast.kernels.cpu.simd import Vector, where
-from mlfast.kernels.cpu.target import lane_count
+from mlfast.kernels.cpu.simd import broadcast, lowest_bit, to_bits, where
 from mlfast.kernels.cpu.view import View, vectors
 from mlfast.kernels.nearness import MISSING
 
-LEAD = lane_count(torch.float64)  # a sorted list starts with one vector that is less than all else
+SPARE = 64  # entries that a list takes beyond twice its places
+STRETCH = 16  # entries that are compared as one vector
 
 
-class Ranking(NamedTuple):
-    """One sorted list for each query of a block."""
+class Entries(NamedTuple):
+    """A list of candidates, or one for each query. Each has a `STRETCH` to spare at its end."""
 
-    squares: View  # (queries, LEAD + padded places) float64
-    ids: View  # the same shape, int64
-    places: int
+    squares: View  # float64
+    ids: View  # int64
 
 
 class Found(NamedTuple):
-    """The results. If they have a column less than the ranking has places, a row skips itself."""
+    """The results."""
 
     distances: View  # (queries, k)
     indices: View  # (queries, k) int64
@@ -38,66 +37,83 @@ def new_found(like: Tensor, queries: int, k: int) -> Found:
     return Found(temporary(like, queries, k), temporary(like, queries, k, dtype=torch.int64))
 
 
-def sorted_lists(queries: int, places: int, dtype: torch.dtype = torch.float64) -> Scratch:
-    """Room for this many."""
-    return Scratch(dtype, (queries, LEAD + round_up(places, LEAD)), is_zeroed=False)
-
-
-def ranking_scratch(queries: int, places: int) -> Ranking:
-    """For this many queries at a time."""
-    return Ranking(
-        sorted_lists(queries, places), sorted_lists(queries, places, torch.int64), places
+def entries_scratch(places: int, *queries: int) -> Entries:
+    """Room enough that a list fills only after it has taken as many entries as it keeps."""
+    shape = *queries, round_up(2 * places + SPARE, STRETCH) + STRETCH
+    return Entries(
+        Scratch(torch.float64, shape, is_zeroed=False), Scratch(torch.int64, shape, is_zeroed=False)
     )
 
 
 @jit
-def empty_list(line: View) -> None:
-    """Put infinity in each place."""
-    for index in range(len(vectors(line))):
-        vectors(line)[index] = math.inf if index else -math.inf
+def _sort_stretches(source: Entries, count: int, target: Entries) -> None:
+    """An entry's place is the number of those that come before it."""
+    for first in range(0, count, STRETCH):
+        squares = vectors(source.squares[first:], STRETCH)[0]
+        ids, end = vectors(source.ids[first:], STRETCH)[0], min(first + STRETCH, count)
+        places = broadcast(first, ids)
+        for entry in range(first, end):
+            square, row = source.squares[entry], source.ids[entry]
+            places += where((squares > square) | (squares == square) & (ids > row), 1, ids ^ ids)
+        for entry in range(first, end):
+            place = places[entry - first]
+            target.squares[place], target.ids[place] = source.squares[entry], source.ids[entry]
 
 
 @jit
-def reset(ranking: Ranking, query: int) -> None:
-    """Empty all places."""
-    empty_list(ranking.squares[query])
-    for index in range(len(vectors(ranking.ids[query]))):
-        vectors(ranking.ids[query])[index] = MISSING
+def _merge_runs(source: Entries, count: int, length: int, target: Entries) -> None:
+    """Two by two, and without a branch that could be mispredicted."""
+    squares, ids = source
+    for first in range(0, count, 2 * length):
+        middle, end = min(first + length, count), min(first + 2 * length, count)
+        left, right = first, middle
+        for place in range(first, end):
+            a, b = squares[left], squares[right]
+            is_behind = (a > b) | (a == b) & (ids[left] > ids[right])
+            from_right = (right < end) & (is_behind | (left == middle))
+            entry = left + (right - left) * from_right
+            target.squares[place], target.ids[place] = squares[entry], ids[entry]
+            left, right = left + 1 - from_right, right + from_right
+
+
+@subroutine
+def rank(entries: Entries, count: int, places: int, spare: Entries) -> int:
+    """Sort `count` entries with finite squares, keep at most `places`, and return their number."""
+    _sort_stretches(entries, count, spare)
+    length, kept = STRETCH, min(count, places)
+    while length < count:
+        _merge_runs(spare, count, length, entries)
+        if 2 * length >= count:
+            return kept
+        _merge_runs(entries, count, 2 * length, spare)
+        length *= 4
+    for place in range(kept):
+        entries.squares[place], entries.ids[place] = spare.squares[place], spare.ids[place]
+    return kept
+
+
+@subroutine
+def select(squares: View, places: int, entries: Entries, spare: Entries) -> int:
+    """`rank` the finite ones of these squared distances, which fill whole stretches."""
+    count, limit, stretches = 0, math.inf, vectors(squares, STRETCH)
+    for index in range(len(stretches)):
+        passed = to_bits(stretches[index] < limit)
+        while passed != 0:
+            row, passed = index * STRETCH + lowest_bit(passed), passed & passed - 1
+            entries.squares[count], entries.ids[count], count = squares[row], row, count + 1
+        if count >= 2 * places:
+            count = rank(entries, count, places, spare)
+            limit = entries.squares[places - 1]
+    return rank(entries, count, places, spare)
 
 
 @jit
-def last_square(ranking: Ranking, query: int) -> float:
-    """What a row must not exceed to get a place."""
-    return ranking.squares[query, LEAD + ranking.places - 1]
-
-
-@jit
-def _is_behind(squares: Vector, ids: Vector, square: float, row: int) -> Vector:
-    return (squares > square) | (squares == square) & (ids > row)
-
-
-@jit
-def offer(ranking: Ranking, query: int, square: float, row: int, taken: int) -> None:
-    """Insert a row if it is near enough. At most `taken` places are, and those behind move back."""
-    squares, ids = vectors(ranking.squares[query]), vectors(ranking.ids[query])
-    squares_before = vectors(ranking.squares[query, LEAD - 1 :])
-    ids_before = vectors(ranking.ids[query, LEAD - 1 :])
-    for index in range(ceil_div(min(taken + 1, ranking.places), LEAD), 0, -1):
-        square_before, id_before = squares_before[index - 1], ids_before[index - 1]
-        changes = _is_behind(squares[index], ids[index], square, row)
-        shifts = _is_behind(square_before, id_before, square, row)
-        squares[index] = where(changes, where(shifts, square_before, square), squares[index])
-        ids[index] = where(changes, where(shifts, id_before, row), ids[index])
-
-
-@jit
-def report(ranking: Ranking, query: int, is_cosine: bool, found: Found, row: int, own: int) -> None:
-    """Write a query's neighbours to this row of `found`. `own` is its index among the rows."""
-    squares, ids = ranking.squares[query, LEAD:], ranking.ids[query, LEAD:]
-    k, place = found.indices.shape[1], 0
-    for column in range(k):
-        place += k < ranking.places and ids[place] == own
-        distance = squares[place] / 2 if is_cosine else math.sqrt(squares[place])
-        found.distances[row, column] = math.nan if ids[place] == MISSING else distance
-        found.indices[row, column] = ids[place]
+def report(entries: Entries, count: int, is_cosine: bool, found: Found, row: int, own: int) -> None:
+    """Write ranked entries to this row of `found`, but for one with the id `own`."""
+    place = 0
+    for column in range(found.indices.shape[1]):
+        place += entries.ids[place] == own
+        square = entries.squares[place] if place < count else math.nan
+        found.distances[row, column] = square / 2 if is_cosine else math.sqrt(square)
+        found.indices[row, column] = entries.ids[place] if place < count else MISSING
         place += 1

@@ -17,11 +17,16 @@ from mlfast.kernels.cpu.view import View, load_part
 from mlfast.kernels.nearness import NEARLY_PARALLEL, PARALLEL
 
 STEP = lane_count(torch.float32)  # columns at a time
+RIGHT_ANGLE = 2.0  # as a squared distance between unit vectors
 _ROWS_PER_TASK = 64
 
 
 class Rows(NamedTuple):
-    """Row i stands for the point `values[i] * factors[i]`."""
+    """Row i stands for the point `values[i] * factors[i]`.
+
+    For the cosine, a row of zeros has the factor 0. It counts as at right angles to all rows, and
+    so is farther from them than its point is.
+    """
 
     values: View  # (n, d), each row contiguous
     factors: View  # (n,) float64: 1, or 1 / length for the cosine. NaN if the row is not finite
@@ -59,7 +64,8 @@ def chord(dot: float, squares: float) -> float:
 
     The one division gives the same bits for all pairs of integer rows that are at the same angle.
     """
-    return 2 - 2 * math.copysign(math.sqrt(dot * dot / squares), dot) if squares != 0 else 2.0
+    cosine = math.copysign(math.sqrt(dot * dot / squares), dot)
+    return 2 - 2 * cosine if squares != 0 else RIGHT_ANGLE
 
 
 @jit
@@ -90,16 +96,24 @@ def squared_distance(queries: Rows, query: int, rows: Rows, row: int) -> float:
 
 
 @jit
+def factor_of(rows: Rows, index: int) -> float:
+    """What belongs in `rows.factors`."""
+    row = rows.values[index]
+    squares = broadcast(0, columns(row, 0))
+    for step in range(ceil_div(len(row), STEP)):
+        squares += columns(row, step) * columns(row, step)
+    square = sum_lanes(squares)
+    factor = (1 / math.sqrt(square) if square > 0 else 0.0) if rows.is_cosine else 1.0
+    return factor if square < math.inf else math.nan
+
+
+@jit
 def _measure_rows(task: int, rows: Rows, weights: View, fingerprints: View) -> None:
     for index in range(task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, len(rows.ids))):
-        squares = mixture = broadcast(0, columns(weights, 0))
+        mixture = broadcast(0, columns(weights, 0))
         for step in range(ceil_div(len(weights), STEP)):
-            values = columns(rows.values[index], step)
-            squares += values * values
-            mixture += values * columns(weights, step)
-        square, fingerprints[index] = sum_each((squares, mixture))
-        factor = 1 / math.sqrt(square) if rows.is_cosine and square > 0 else 1.0
-        rows.factors[index] = factor if square < math.inf else math.nan
+            mixture += columns(rows.values[index], step) * columns(weights, step)
+        rows.factors[index], fingerprints[index] = factor_of(rows, index), sum_lanes(mixture)
 
 
 def fingerprint_weights(count: int) -> np.ndarray:
@@ -107,12 +121,17 @@ def fingerprint_weights(count: int) -> np.ndarray:
     return np.sin(np.arange(1, count + 1) ** 1.5)
 
 
+def unmeasured_rows(table: Tensor, is_cosine: bool) -> Rows:
+    """The rows of a matrix, with room for their factors."""
+    values = table if table.stride(1) == 1 else table.clone(memory_format=torch.contiguous_format)
+    factors, ids = map(torch.from_numpy, (np.empty(len(table)), np.arange(len(table))))
+    return Rows(values.resolve_neg(), factors, ids, is_cosine)
+
+
 def read_rows(table: Tensor, is_cosine: bool) -> tuple[Rows, np.ndarray]:
     """The rows of a matrix, and for each a number that equal rows share."""
-    n, d = table.shape
-    values = table if table.stride(1) == 1 else table.clone(memory_format=torch.contiguous_format)
-    factors, fingerprints = torch.from_numpy(np.empty((2, n)))
-    rows = Rows(values.resolve_neg(), factors, torch.from_numpy(np.arange(n)), is_cosine)
-    weights, tasks = torch.from_numpy(fingerprint_weights(d)), ceil_div(n, _ROWS_PER_TASK)
+    (n, d), rows = table.shape, unmeasured_rows(table, is_cosine)
+    weights, fingerprints = map(torch.from_numpy, (fingerprint_weights(d), np.empty(n)))
+    tasks = ceil_div(n, _ROWS_PER_TASK)
     launch(_measure_rows, rows, weights, fingerprints, tasks=tasks, cost=_ROWS_PER_TASK * d)
     return rows, fingerprints.numpy()

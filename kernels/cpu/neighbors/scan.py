@@ -28,7 +28,7 @@ from mlfast.kernels.cpu.neighbors.directions import (
     multiply_group,
     slots_from,
 )
-from mlfast.kernels.cpu.neighbors.rows import Rows
+from mlfast.kernels.cpu.neighbors.rows import RIGHT_ANGLE, Rows
 from mlfast.kernels.cpu.neighbors.shortlist import Shortlists, make_room, note, shortlists_scratch
 from mlfast.kernels.cpu.simd import (
     Vector,
@@ -125,7 +125,7 @@ def scan(
         for slot in range(min(GROUP, count - first)):
             query, p = scanner.chosen[first + slot], group.lengths[slot]
             slope = PER_PRODUCT * (p * per_unit if p * per_unit < _FARTHEST else _FARTHEST)
-            floor, busy = (1 - error) * p * p - slack, 0
+            floor, busy, is_zero = (1 - error) * p * p - slack, 0, queries.factors[query] == 0
             least = _right_side(floor, lists.limits[query], per_unit)
             for panel in range(len(packed.directions)):
                 busy |= (to_bits(_left_side(scanner, slot, panel, slope) >= least) != 0) << panel
@@ -137,6 +137,8 @@ def scan(
                     r = packed.lengths[row]
                     square = p * p + r * r - 2 * PER_PRODUCT * p * r * scanner.products[slot, row]
                     doubt = error * (p * p + r * r) + slack
-                    if note(lists, query, start + row, square - doubt, square + doubt):
+                    has_zeros = rows.is_cosine and (is_zero | (rows.factors[start + row] == 0))
+                    ceiling = RIGHT_ANGLE if has_zeros else square + doubt
+                    if note(lists, query, start + row, square - doubt, ceiling):
                         make_room(lists, queries, query, rows)
                 least = _right_side(floor, lists.limits[query], per_unit)

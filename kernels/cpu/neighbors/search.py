@@ -5,12 +5,14 @@ from torch import Tensor
 
 from mlfast.kernels.cpu.neighbors.cells import Cells, build_cells, cell_count, locate
 from mlfast.kernels.cpu.neighbors.copies import find_copies
+from mlfast.kernels.cpu.neighbors.direct import search_directly
 from mlfast.kernels.cpu.neighbors.progress import Progress, in_parts
 from mlfast.kernels.cpu.neighbors.ranking import Found, new_found
-from mlfast.kernels.cpu.neighbors.rows import Rows, read_rows
+from mlfast.kernels.cpu.neighbors.rows import Rows, read_rows, unmeasured_rows
 from mlfast.kernels.cpu.neighbors.sweep import sweep
 from mlfast.kernels.cpu.neighbors.visits import EXACT, visit
 
+_FEWEST_QUERIES = 4  # that repay the packing of rows
 _FEWEST_ROWS, _FEWEST_QUERIES_PER_CELL = 3000, 6  # that repay the building of cells
 _FEWEST_ROWS_TO_GUESS = 12_000  # below, measuring the recall takes longer than it saves
 _PROBES = 400
@@ -40,19 +42,31 @@ def _search_cells(
     visit(cells, queries, everyone, labels, places, found)
 
 
+def _search(x: Tensor, queries: Tensor | None, is_cosine: bool, found: Found) -> None:
+    (problems, n, _), m = x.shape, (x if queries is None else queries).shape[1]
+    has_cells = n >= _FEWEST_ROWS and m >= _FEWEST_QUERIES_PER_CELL * cell_count(n)
+    if has_cells and problems > 1:
+        for i in range(problems):
+            own = Found(*(result[i * m : (i + 1) * m] for result in found))
+            _search(x[i, None], None if queries is None else queries[i, None], is_cosine, own)
+        return
+    asked = None if queries is None else read_rows(queries.flatten(0, 1), is_cosine)[0]
+    if asked is not None and m < _FEWEST_QUERIES:
+        search_directly(asked, unmeasured_rows(x.flatten(0, 1), is_cosine), problems, found)
+        return
+    rows, fingerprints = read_rows(x.flatten(0, 1), is_cosine)
+    places = found.indices.shape[1] + (asked is None)
+    if has_cells:
+        _search_cells(asked or rows, rows, fingerprints, places, found)
+    else:
+        sweep(asked or rows, rows, problems, places, found)
+
+
 def nearest(x: Tensor, queries: Tensor | None, k: int, is_cosine: bool) -> tuple[Tensor, Tensor]:
     """x: (problems, n, d). queries: (problems, m, d), or None for each row among the others."""
-    (problems, n, _), m = x.shape, (x if queries is None else queries).shape[1]
-    found, places = new_found(x, problems * m, k), k + (queries is None)
-    has_cells = n >= _FEWEST_ROWS and m >= _FEWEST_QUERIES_PER_CELL * cell_count(n)
-    for part in [slice(i, i + 1) for i in range(problems)] if has_cells else [slice(0, problems)]:
-        rows, fingerprints = read_rows(x[part].flatten(0, 1), is_cosine)
-        asked = rows if queries is None else read_rows(queries[part].flatten(0, 1), is_cosine)[0]
-        if has_cells:
-            own = Found(*(result[part.start * m : part.stop * m] for result in found))
-            _search_cells(asked, rows, fingerprints, places, own)
-        else:
-            sweep(asked, rows, problems, places, found)
+    problems, m, _ = (x if queries is None else queries).shape
+    found = new_found(x, problems * m, k)
+    _search(x, queries, is_cosine, found)
     return found.distances.view(problems, m, k), found.indices.view(problems, m, k)
 
 

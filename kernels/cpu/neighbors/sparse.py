@@ -11,20 +11,19 @@ from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import round_up
 from mlfast.kernels.cpu.neighbors.progress import Progress, in_parts
 from mlfast.kernels.cpu.neighbors.ranking import (
+    STRETCH,
+    Entries,
     Found,
-    Ranking,
-    last_square,
+    entries_scratch,
     new_found,
-    offer,
-    ranking_scratch,
     report,
-    reset,
+    select,
 )
-from mlfast.kernels.cpu.simd import lowest_bit, to_bits, where
+from mlfast.kernels.cpu.simd import where
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, vectors
+from mlfast.kernels.nearness import MISSING
 
-_LANES = 32
 _ROUNDING = 1e-14  # of a squared distance, beside the squared lengths that it comes from
 
 
@@ -48,26 +47,24 @@ def _search_row(
     squares: tuple[View, View],
     is_cosine: bool,
     found: Found,
-    ranking: Ranking,
+    places: int,
+    lists: tuple[Entries, Entries],
+    dots: View,
     line: View,
 ) -> None:
     query = first + task
     for entry in range(queries.starts[query], queries.starts[query + 1]):
         column, value = queries.positions[entry], queries.values[entry]
         for other in range(columns.starts[column], columns.starts[column + 1]):
-            line[columns.positions[other]] += value * columns.values[other]
-    reset(ranking, 0)
-    own, others, dots = squares[0][query], vectors(squares[1], _LANES), vectors(line, _LANES)
-    for index in range(len(dots)):
+            dots[columns.positions[other]] += value * columns.values[other]
+    own, others, sums = squares[0][query], vectors(squares[1], STRETCH), vectors(dots, STRETCH)
+    for index in range(len(sums)):
         lengths = own + others[index]
-        distances = lengths - 2 * dots[index]
-        distances, dots[index] = where(distances < _ROUNDING * lengths, 0, distances), 0
-        passed = to_bits(distances < last_square(ranking, 0))
-        while passed != 0:
-            lane = lowest_bit(passed)
-            offer(ranking, 0, distances[lane], index * _LANES + lane, ranking.places)
-            passed &= passed - 1
-    report(ranking, 0, is_cosine, found, query, query)
+        distances, sums[index] = lengths - 2 * sums[index], 0
+        vectors(line, STRETCH)[index] = where(distances < _ROUNDING * lengths, 0, distances)
+    count = select(line, places, lists[0], lists[1])
+    skipped = query if places > found.indices.shape[1] else MISSING
+    report(lists[0], count, is_cosine, found, query, skipped)
 
 
 def _prepared(matrix: Any, is_cosine: bool) -> tuple[Any, np.ndarray]:
@@ -85,11 +82,12 @@ def nearest_sparse(table: Any, queries: Any, k: int, is_cosine: bool, progress: 
     rows, squares = _prepared(table, is_cosine)
     asked, own_squares = (rows, squares) if queries is None else _prepared(queries, is_cosine)
     columns, (m, n) = rows.tocsc(), (asked.shape[0], rows.shape[0])
-    padded = np.pad(squares, (0, round_up(n, _LANES) - n), constant_values=math.nan)
+    padded = np.pad(squares, (0, round_up(n, STRETCH) - n), constant_values=math.nan)
     lengths = torch.from_numpy(own_squares), torch.from_numpy(padded)
     found = new_found(lengths[0], m, k)
     arguments = _compressed(asked), _compressed(columns), lengths, is_cosine, found
-    scratch = ranking_scratch(1, k + (queries is None)), Scratch(torch.float64, (len(padded),))
+    places, line = k + (queries is None), Scratch(torch.float64, (len(padded),))
+    scratch = places, (entries_scratch(places),) * 2, line, line
     cost = n + 10 * int(np.diff(columns.indptr)[asked.indices].sum()) // m
     for part in in_parts(m, progress):
         tasks = part.stop - part.start

@@ -15,10 +15,10 @@ from mlfast.kernels.cpu.neighbors.directions import (
     panels_of,
     slots_from,
 )
-from mlfast.kernels.cpu.neighbors.ranking import Found, report
+from mlfast.kernels.cpu.neighbors.ranking import Found
 from mlfast.kernels.cpu.neighbors.rows import Rows, between
 from mlfast.kernels.cpu.neighbors.scan import Scanner, block_size, run_length, scan, scanner_scratch
-from mlfast.kernels.cpu.neighbors.shortlist import begin, settle
+from mlfast.kernels.cpu.neighbors.shortlist import begin, finish
 from mlfast.kernels.cpu.threads import launch
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -60,9 +60,7 @@ def _sweep_block(
         pack(slots_from(frame, size), between(rows, start, start + run), packed)
         scan(scanner, queries, len(queries.ids), rows, start, packed)
     for query in range(len(queries.ids)):
-        settle(scanner.lists, queries, query, rows)
-        own = block * size + query
-        report(scanner.lists.ranking, query, rows.is_cosine, found, first + query, own)
+        finish(scanner.lists, queries, query, rows, found, first + query, block * size + query)
 
 
 def _scattering_stride(runs: int) -> int:

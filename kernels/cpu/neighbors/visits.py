@@ -27,10 +27,10 @@ from mlfast.kernels.cpu.neighbors.directions import (
     move_origin,
     panels_of,
 )
-from mlfast.kernels.cpu.neighbors.ranking import Found, report
+from mlfast.kernels.cpu.neighbors.ranking import Found
 from mlfast.kernels.cpu.neighbors.rows import Rows, between
 from mlfast.kernels.cpu.neighbors.scan import Scanner, block_size, run_length, scan, scanner_scratch
-from mlfast.kernels.cpu.neighbors.shortlist import begin, settle
+from mlfast.kernels.cpu.neighbors.shortlist import begin, finish
 from mlfast.kernels.cpu.simd import maximum
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, vectors
@@ -129,9 +129,8 @@ def _visit_cells(
                 panel += run // PANEL
 
     for query in range(count):
-        settle(scanner.lists, queries, query, cells.rows)
         own = queries.ids[query]
-        report(scanner.lists.ranking, query, queries.is_cosine, found, own, own)
+        finish(scanner.lists, queries, query, cells.rows, found, own, own)
 
 
 def visit(
