@@ -11,7 +11,7 @@ from mlfast.kernels.cpu.embedding.bundles import LANES
 from mlfast.kernels.cpu.memory import ceil_div
 from mlfast.kernels.cpu.simd import broadcast
 from mlfast.kernels.cpu.threads import launch
-from mlfast.kernels.cpu.view import View, vectors
+from mlfast.kernels.cpu.view import View, prefetch, vectors
 
 ROWS_PER_TASK = 128
 BLOCK = 8  # vectors
@@ -52,6 +52,7 @@ def _recur(
     for row in range(first, end):
         total = broadcast(0, block)
         for edge in range(edges.starts[row], edges.starts[row + 1]):
+            prefetch(block[edges.ends[edge + LANES] :])
             total += block[edges.ends[edge]] * edges.weights[edge]
         out[row] = (total - block[row] * shift) * scale - out[row]
 

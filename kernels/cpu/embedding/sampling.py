@@ -2,7 +2,8 @@
 
 Two points at distance r are alike by 1 / (1 + a r^2b). In an epoch, each direction of an edge of
 weight w comes up w times on average. It pulls its two ends together, and random points then push
-its start away. Those are seen where they were when the epoch began.
+its start away. Those are seen where they were when the epoch began. The points are stored in a
+random order, so each match reads them in turn from a random place on.
 """
 
 import math
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from mlfast.kernels.cpu.compiler.jit import Constant, jit
+from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.embedding.bundles import (
     LANES,
     add_at,
@@ -31,13 +33,14 @@ from mlfast.kernels.cpu.random import draw_noise
 from mlfast.kernels.cpu.recording import Recording
 from mlfast.kernels.cpu.simd import Vector, as_floats, as_integers, broadcast, convert
 from mlfast.kernels.cpu.threads import launch
-from mlfast.kernels.cpu.view import View, vectors
-from mlfast.kernels.gibbs_noise import DRAW, NOISE_BITS
+from mlfast.kernels.cpu.view import View, prefetch
+from mlfast.kernels.gibbs_noise import NOISE_BITS
 
 _LONGEST_STEP = 4.0  # along each axis, at a learning rate of 1
 _SOFTENING = 1e-3  # of the push, at a squared distance of 0
 _TINY = 1e-12
 _BUNDLES_PER_TASK = 1024
+_EDGES_AHEAD = 6  # turns by which a bundle is fetched, and then its points one turn ahead
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread the bundles' turns evenly
 _MANTISSA, _ONE = 1 << 23, 127 << 23  # of float32, as bits
 
@@ -110,6 +113,17 @@ def _list_due(matches: Matches, match: int, epoch: int, due: View) -> int:
 
 
 @jit
+def _fetch_ahead(matches: Matches, matrix: View, due: View) -> None:
+    """`due` starts at the present turn. A large graph comes from memory, and its map from L3."""
+    far, near = due[min(_EDGES_AHEAD, len(due) - 1)] >> 1, due[min(1, len(due) - 1)] >> 1
+    prefetch(matches.shares[far])
+    for side in unrolled(2):
+        prefetch(matches.ends[far, side])
+        for lane in unrolled(LANES):
+            prefetch(matrix[matches.ends[near, side, lane]])
+
+
+@jit
 def _play_match(
     task: int,
     first: int,
@@ -119,13 +133,15 @@ def _play_match(
     forces: Forces,
     seed: tuple[int, int],
     due: View,
-    noise: View,
 ) -> None:
     points, crowd = as_points(state.points, width), as_bundles(state.crowd, width)
-    match, epoch, drawn, log_a = first + task, state.epoch[0], 0, math.log2(forces.a)
+    match, epoch, log_a = first + task, state.epoch[0], math.log2(forces.a)
+    others = np.int64(draw_noise(seed, match, epoch, 0)[0]) * len(crowd) >> NOISE_BITS
     tiny = broadcast(_TINY, as_lanes(matches.weights))
     rate = broadcast(forces.learning_rate * (1 - epoch / forces.epochs) / WHOLE_SHARE, tiny)
-    for turn in range(_list_due(matches, match, epoch, due)):
+    turns = _list_due(matches, match, epoch, due)
+    for turn in range(turns):
+        _fetch_ahead(matches, state.points, due[turn:turns])
         bundle, direction = due[turn] >> 1, due[turn] & 1
         heads, tails = matches.ends[bundle, direction], matches.ends[bundle, 1 - direction]
         shares = as_lanes(matches.shares[bundle])[:, 0]
@@ -135,10 +151,8 @@ def _play_match(
         add_at(points, tails, scaled(step, -rate * convert(shares[1 - direction], rate)))
         own += scaled(step, rates)
         for _ in range(forces.negative_samples):
-            if drawn % DRAW == 0:
-                vectors(noise, DRAW)[0] = draw_noise(seed, match, epoch, drawn // DRAW)
-            others = crowd[noise[drawn % DRAW] * len(crowd) >> NOISE_BITS]
-            step, drawn = step + _push(own - others, forces, log_a, tiny), drawn + 1
+            step += _push(own - crowd[others], forces, log_a, tiny)
+            others = others + 1 if others + 1 < len(crowd) else 0
         add_at(points, heads, scaled(step, rates))
 
 
@@ -163,14 +177,14 @@ class Layout:
         state.points.numpy()[self._seats, : self._dimensions] = start
         seed = tuple(random.integers(1 << 32, size=2).tolist())
         longest = int(matches.starts.diff().max())
-        scratch = Scratch(torch.int64, (2 * longest + 1,)), Scratch(torch.int32, (DRAW,))
+        due = Scratch(torch.int64, (2 * longest + 1,), is_zeroed=False)
         cost = 100 * (2 + forces.negative_samples) * width * longest
 
         def epoch() -> None:
             tasks = ceil_div(bundles, _BUNDLES_PER_TASK)
             launch(_copy_crowd, state, Constant(width), tasks=tasks, cost=100 * _BUNDLES_PER_TASK)
             for games in rounds:
-                arguments = games.start, matches, state, Constant(width), forces, seed, *scratch
+                arguments = games.start, matches, state, Constant(width), forces, seed, due
                 launch(_play_match, *arguments, tasks=len(games), cost=cost)
 
         self._epoch, self._count = Recording(epoch), state.epoch.numpy()

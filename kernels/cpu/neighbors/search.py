@@ -1,13 +1,14 @@
-"""The search of dense tables: which way to take, and how much an approximate one may skip."""
+"""The search of dense tables: which way to take."""
 
 import numpy as np
 from torch import Tensor
 
-from mlfast.kernels.cpu.neighbors.cells import Cells, build_cells, cell_count, locate
+from mlfast.kernels.cpu.neighbors.cells import build_cells, cell_count, locate
 from mlfast.kernels.cpu.neighbors.copies import find_copies
 from mlfast.kernels.cpu.neighbors.direct import search_directly
 from mlfast.kernels.cpu.neighbors.progress import Progress, in_parts
 from mlfast.kernels.cpu.neighbors.ranking import Found, new_found
+from mlfast.kernels.cpu.neighbors.recall import least_share
 from mlfast.kernels.cpu.neighbors.rows import Rows, read_rows, unmeasured_rows
 from mlfast.kernels.cpu.neighbors.sweep import sweep
 from mlfast.kernels.cpu.neighbors.visits import EXACT, visit
@@ -15,10 +16,6 @@ from mlfast.kernels.cpu.neighbors.visits import EXACT, visit
 _FEWEST_QUERIES = 4  # that repay the packing of rows
 _FEWEST_ROWS, _FEWEST_QUERIES_PER_CELL = 3000, 6  # that repay the building of cells
 _FEWEST_ROWS_TO_GUESS = 12_000  # below, measuring the recall takes longer than it saves
-_PROBES = 400
-_RECALL = 0.965  # on the probes, which is three standard errors above 0.95
-_BISECTIONS = 4
-_LEAST_SHARE = -0.2
 
 
 def _worth_ranking(rows: Rows, fingerprints: np.ndarray, places: int) -> np.ndarray:
@@ -70,22 +67,6 @@ def nearest(x: Tensor, queries: Tensor | None, k: int, is_cosine: bool) -> tuple
     return found.distances.view(problems, m, k), found.indices.view(problems, m, k)
 
 
-def _least_share(cells: Cells, labels: np.ndarray, places: int, found: Found) -> float:
-    """Of each neighbourhood's radius, at which a sample of the rows still finds enough of it."""
-    probes = np.random.default_rng(0).choice(len(labels), _PROBES, replace=False)
-
-    def distances(share: float) -> np.ndarray:
-        visit(cells, cells.rows, probes, labels, places, found, share)
-        return found.distances.numpy()[probes]
-
-    radii, too_low, enough = distances(EXACT)[:, -1:], _LEAST_SHARE, EXACT
-    for _ in range(_BISECTIONS):
-        share = (too_low + enough) / 2
-        is_enough = (distances(share) <= radii).mean() >= _RECALL
-        too_low, enough = (too_low, share) if is_enough else (share, enough)
-    return enough
-
-
 def neighbourhoods(
     table: Tensor, k: int, is_cosine: bool, progress: Progress
 ) -> tuple[np.ndarray, Found]:
@@ -103,7 +84,7 @@ def neighbourhoods(
     order = cells.rows.ids.numpy()
     cells, labels = cells._replace(rows=cells.rows._replace(ids=rows.ids)), labels[order]
     is_exact = n < _FEWEST_ROWS_TO_GUESS or len(cells.reach) == 1
-    share = EXACT if is_exact else _least_share(cells, labels, k + 1, found)
+    share = EXACT if is_exact else least_share(cells, labels, found)
     for part in in_parts(n, progress):
         visit(cells, cells.rows, everyone[part], labels, k + 1, found, share)
     return order, found

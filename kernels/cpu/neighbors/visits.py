@@ -78,7 +78,7 @@ def _plan(scanner: Scanner, compass: Compass, queries: Rows, route: _Itinerary) 
 @jit
 def _is_within(gap: float, limit: float, share: float) -> bool:
     """Whether the gap is at most this share of the radius, whose square is `limit`."""
-    return (gap * abs(gap) <= share * abs(share) * limit) | (limit == math.inf)
+    return (gap * abs(gap) <= share * share * limit) | (limit == math.inf)
 
 
 @jit
@@ -117,7 +117,7 @@ def _visit_cells(
     for stop in range(len(route.cells)):
         cell, chosen = route.cells[stop], 0
         gap = compass.centres.lengths[cell] * (1 - _ROUNDING) - cells.reach[cell, home]
-        if _is_within(gap - route.advances[0, cell], widest, abs(share)):
+        if _is_within(gap - route.advances[0, cell], widest, share):
             chosen, widest = _choose(scanner, route.advances[1 : 1 + count, cell], gap, share)
         if chosen > 0:
             move_origin(frame, cells.centres, cell)

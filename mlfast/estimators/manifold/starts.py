@@ -14,7 +14,9 @@ from mlfast.kernels.cpu.product import product
 
 _EXTRA_VECTORS = 6  # iterated beside the wanted ones, which then converge sooner
 _SAMPLED_ROWS, _PCA_ROUNDS = 4096, 8
-_DEGREE, _MOST_FILTERS = 24, 40  # of a Chebyshev polynomial, and how often it may be applied
+_MOST_DEGREE, _MOST_FILTERS = 240, 40  # of a Chebyshev polynomial, and how often it is applied
+_SMOOTHING = 10, -1.0, 0.85  # the degree and the range of one that blurs the steps between groups
+_FEWEST_TO_GROUP, _FEWEST_GROUPS_PER_MODE = 10_000, 25
 _SETTLED = 0.1  # a mode's residual, beside its distance from the eigenvalue 1
 _NEGLIGIBLE = 1e-12  # a squared length, beside the largest in its block
 _SMALLEST_PIECE, _MOST_PIECES = 64, 100  # of a graph, that get modes of their own
@@ -85,27 +87,62 @@ def _filtered(edges: Edges, block: np.ndarray, degree: int, low: float, high: fl
     return np.concatenate(results, 1, dtype=np.float64)
 
 
+def _groups(graph: Any, random: np.random.Generator) -> np.ndarray:
+    """Each vertex draws a number, and joins the least within two edges."""
+    least = random.permutation(graph.shape[0]).astype(np.int32)
+    for _ in range(2):
+        least = np.minimum(least, np.minimum.reduceat(least[graph.indices], graph.indptr[:-1]))
+    return (np.cumsum(np.bincount(least) > 0, dtype=np.int32) - 1)[least]
+
+
+def _modes_of_groups(
+    graph: Any, guess: np.ndarray, random: np.random.Generator
+) -> np.ndarray | None:
+    """`_slow_modes` that are constant on groups of vertices, if the graph is large enough.
+
+    The larger a graph, the more steps its modes take to settle, though its shape is the same.
+    """
+    if (n := graph.shape[0]) < _FEWEST_TO_GROUP:
+        return None
+    labels = _groups(graph, random)
+    sizes = np.bincount(labels)
+    if len(sizes) < _FEWEST_GROUPS_PER_MODE * (guess.shape[1] + _EXTRA_VECTORS):
+        return None
+    members = scipy.sparse.csr_array((np.ones(n, np.float32), (labels, np.arange(n, dtype="i"))))
+    to_groups = (graph.data, labels[graph.indices], graph.indptr)
+    coarse = members @ scipy.sparse.csr_array(to_groups, (n, len(sizes)))
+    return _slow_modes(coarse, members @ guess / sizes[:, None], random)[labels]
+
+
 def _slow_modes(graph: Any, guess: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """The leading eigenvectors of a connected graph's random walk, but for the constant one."""
-    (n, count), roots = guess.shape, np.sqrt(graph.sum(1, np.float64))[:, None]
-    walk = graph.copy()
-    walk.data /= np.repeat(roots[:, 0], np.diff(graph.indptr)) * roots[graph.indices, 0]
+    """The leading eigenvectors of a connected graph's random walk, but for the constant one.
+
+    Those for which there is a guess are followed by some rougher ones.
+    """
+    (n, count), roots = guess.shape, np.sqrt(graph.sum(1).astype(np.float64))[:, None]
+    walk, inverses = graph.copy(), (1 / roots[:, 0]).astype(np.float32)
+    walk.data *= np.repeat(inverses, np.diff(graph.indptr)) * inverses[graph.indices]
     edges, constant = Edges.of(walk), roots / np.sqrt((roots**2).sum())
-    block = random.standard_normal((n, round_up(count + _EXTRA_VECTORS, BLOCK)))
-    block[:, :count] = 0.01 * block[:, :count] + guess / (guess.std() or 1) * roots
+    if (rough := _modes_of_groups(graph, guess, random)) is not None:
+        block = _filtered(edges, rough * roots, *_SMOOTHING)
+    else:
+        block = random.standard_normal((n, round_up(count + _EXTRA_VECTORS, BLOCK)))
+        block[:, :count] = 0.01 * block[:, :count] + guess / (guess.std() or 1) * roots
     for _ in range(_MOST_FILTERS):
         basis = _orthonormal(block - constant * _times(constant.T, block))
         images = _filtered(edges, basis, 1, -1, 1)
         values, mixtures = _ritz_pairs(basis, images)
         block, wanted = _times(basis, mixtures), values[:count]
+        if rough is not None:
+            break
         residuals = _times(images, mixtures[:, :count]) - block[:, :count] * wanted
         if (np.sqrt((residuals**2).sum(0)) <= _SETTLED * (1 - wanted[-1]) + 1e-6).all():
             break
         high = max(values[-1], 0.0)
         # A higher degree would raise the first mode so far that float32 lost the others.
-        degree = int(min(8 / np.arccosh((3 - high) / (1 + high) + 1e-9), 10 * _DEGREE))
+        degree = int(min(8 / np.arccosh((3 - high) / (1 + high) + 1e-9), _MOST_DEGREE))
         block = _filtered(edges, block, degree, -1, high)
-    return block[:, :count] / roots
+    return block / roots
 
 
 def spectral_layout(graph: Any, scores: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -121,7 +158,7 @@ def spectral_layout(graph: Any, scores: np.ndarray, random: np.random.Generator)
         members = np.flatnonzero(labels == label)
         piece = graph if len(members) == n else graph[members][:, members]
         centre = scores[members].mean(0)
-        modes = _slow_modes(piece, scores[members] - centre, random)
+        modes = _slow_modes(piece, scores[members] - centre, random)[:, :count]
         size = (scores[members] - centre).std() or 1
         layout[members] = centre + modes * (size / (modes.std() or 1))
     return layout
