@@ -1,5 +1,6 @@
-"""`mlfast demo`: PCA, an RBM and a CNN, each timed beside stock PyTorch."""
+"""`mlfast demo`: PCA, an RBM, a CNN and a frozen ResNet, each timed beside stock PyTorch."""
 
+import copy
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +25,7 @@ _PATCH_IMAGES = 10_000
 _HIDDEN_UNITS, _RBM_UPDATES, _RBM_STEPS, _RBM_LR = 256, 1200, 10, 0.05
 _CHAINS, _CHAIN_STEPS = 512, 200
 _CHANNELS, _HIDDEN, _CLASSES, _MOST_EPOCHS = (32, 64), 128, 10, 30
+_RESNET_WIDTHS, _SERVED_IMAGES = (64, 64, 128, 128, 256, 256, 512, 512), (30, 3, 224, 224)
 
 
 class _Row(NamedTuple):
@@ -142,11 +144,27 @@ def _cnn(labelled: Split, test: Split) -> Iterator[_Row]:
     )
 
 
+def _frozen_resnet() -> Iterator[_Row]:
+    model, images = stock.resnet(_RESNET_WIDTHS, 1000).eval(), torch.randn(_SERVED_IMAGES)
+    contenders = [(mlfast.freeze(model), images)] + [
+        (copy.deepcopy(model).to(memory_format=layout), images.contiguous(memory_format=layout))
+        for layout in (torch.contiguous_format, torch.channels_last)
+    ]
+    first_calls = [_timed(stock.serve, network, x[:2])[1] for network, x in contenders]
+    print(f"Capturing and compiling it took {first_calls[0]:.1f} s, not counted below")
+    (ours, our_seconds), *eager = (_timed(stock.serve, *pair) for pair in contenders)
+    theirs, their_seconds = min(eager, key=lambda result: result[1])
+    largest = float(ours.max()), float(theirs.max())
+    work = f"Frozen ResNet-18, {len(images)} calls"
+    yield _Row(work, "largest logit", *largest, our_seconds, their_seconds, {})
+
+
 def _draw_maps(train: Split, out: Path) -> None:
     scores = mlfast.PCA(_COMPONENTS).fit_transform(train.images.flatten(1))
     for kind in (mlfast.TSNE, mlfast.UMAP):
         print(f"Mapping the images with {kind.__name__}...", flush=True)
         figure = plots.projection(kind().fit_transform(scores), train.labels)
+        figure.suptitle(f"{kind.__name__} of {len(scores):,} images")
         figure.savefig(out / f"map_{kind.__name__.lower()}.png")
 
 
@@ -169,7 +187,7 @@ def demo(
     ),
     out: Annotated[Path | None, typer.Option(help="A folder to save plots and maps in.")] = None,
 ) -> None:
-    """Fit PCA, train an RBM and train a CNN, each timed beside stock PyTorch."""
+    """Fit PCA, train an RBM and a CNN, and serve a ResNet, each timed beside stock PyTorch."""
     try:
         if out is not None:
             require("matplotlib", "plots")
@@ -187,11 +205,12 @@ def demo(
     torch.manual_seed(0)
     rows: list[_Row] = []
     for title, stage in (
-        ("PCA", _pca(train)),
-        ("RBM", _rbm(train, test)),
-        ("CNN", _cnn(train, test)),
+        ("Fitting the PCA", _pca(train)),
+        ("Fitting the RBM", _rbm(train, test)),
+        ("Fitting the CNN", _cnn(train, test)),
+        ("Serving a ResNet-18 with random weights, one image at a time", _frozen_resnet()),
     ):
-        print(f"Fitting the {title}...", flush=True)
+        print(f"{title}...", flush=True)
         rows += stage
     if out is not None:
         _draw_maps(train, out)

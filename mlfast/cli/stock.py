@@ -1,5 +1,7 @@
 """The demo's work in stock PyTorch, as a careful user would write it."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -60,6 +62,36 @@ def cnn(
     features = channels[1] * (height // 4) * (width // 4)
     model.extend([nn.Flatten(), nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, classes)])
     return model.to(memory_format=torch.channels_last)
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
+
+
+class _Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.first = _convolution(inputs, outputs, 3, stride)
+        self.second = _convolution(outputs, outputs, 3)
+        self.shortcut = _convolution(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.second(self.first(x).relu_()) + self.shortcut(x)).relu_()
+
+
+def resnet(widths: tuple[int, ...], classes: int) -> nn.Module:
+    """He et al.'s network for colour images, with one block for each width."""
+    model = nn.Sequential(_convolution(3, widths[0], 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1))
+    model.extend(_Residual(*pair) for pair in itertools.pairwise((widths[0], *widths)))
+    return model.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], classes)])
+
+
+@torch.no_grad()
+def serve(model: nn.Module, images: Tensor) -> Tensor:
+    """The logits of images that arrive one at a time."""
+    return torch.cat([model(image) for image in images.split(1)])
 
 
 @torch.no_grad()
