@@ -4,11 +4,15 @@ Each function returns an `agree(ours, theirs)`, as `race.same_values` does.
 """
 
 import numpy as np
+import scipy.sparse
 import torch
 import torch.nn.functional as F
+from scipy.special import xlogy
+from sklearn.manifold._t_sne import _joint_probabilities_nn
 from sklearn.neighbors import NearestNeighbors
 
 from benchmarks.race import same_values
+from mlfast import ops
 
 _MOST_STANDARD_ERRORS = 6
 _PROBES, _NEIGHBOURS = 10_000, 10
@@ -79,6 +83,21 @@ def map_quality(table, points, labels=None):
     )
     recall = (true[:, :, None] == mapped[:, None]).any(2).mean()
     return recall, 1.0 if labels is None else (labels[mapped] == labels[probes, None]).mean()
+
+
+def divergence(table, points, perplexity=30):
+    """t-SNE's, with scikit-learn's probabilities on the exact neighbours.
+
+    The sum of all similarities is estimated from evenly spaced rows.
+    """
+    n, k, points = len(table), 3 * perplexity, torch.tensor(np.asarray(points))
+    distances, indices = ops.nearest_neighbors(torch.from_numpy(table), k)
+    graph = distances.square().numpy().ravel(), indices.numpy().ravel(), np.arange(0, n * k + 1, k)
+    p = _joint_probabilities_nn(scipy.sparse.csr_matrix(graph, (n, n)), perplexity, 0).tocoo()
+    probes = points[:: -(-n // _PROBES)]
+    sums = [(1 / (1 + torch.cdist(part, points) ** 2)).sum(1) - 1 for part in probes.split(64)]
+    squares = (points[p.row] - points[p.col]).square().sum(1).numpy()
+    return xlogy(p.data, p.data * (1 + squares) * n * torch.cat(sums).mean().item()).sum()
 
 
 def same_map(table, share, labels=None):

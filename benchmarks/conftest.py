@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+import mlfast
+
 
 @pytest.fixture(autouse=True)
 def _fresh_state():
@@ -24,3 +26,9 @@ def mnist():
 @pytest.fixture(scope="session")
 def binary_mnist(mnist):
     return (mnist[0].flatten(1) > 127).float()
+
+
+@pytest.fixture(scope="session")
+def mnist_scores(mnist):
+    """A float32 array of the first 50 principal components."""
+    return mlfast.PCA(50).fit_transform(mnist[0].flatten(1) / 255).numpy()

@@ -7,6 +7,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from mlfast import freeze
 from mlfast.cli import app, datasets
 from tests.backends import launches
 
@@ -27,7 +28,12 @@ def test_demo_runs_every_kernel_and_saves_plots(tmp_path):
     with launches() as warmed_up:
         demo._warm_up()
     shorter = {"_RBM_UPDATES": 30, "_MOST_EPOCHS": 5, "_warm_up": lambda: None}
-    with mock.patch.multiple(demo, **shorter), launches() as names:
+    smaller = {"_RESNET_WIDTHS": (32, 64), "_SERVED_IMAGES": (2, 3, 64, 64)}
+    with (
+        mock.patch.multiple(demo, **shorter, **smaller),
+        launches() as names,
+        mock.patch("mlfast.freeze", lambda model: names.append("freeze") or freeze(model)),
+    ):
         result = invoke("demo", "--out", tmp_path / "plots")
     assert result.exit_code == 0
     assert {
@@ -37,10 +43,11 @@ def test_demo_runs_every_kernel_and_saves_plots(tmp_path):
         "_winograd_block",
         "_winograd_share",
     } <= set(names)
-    timed = names[: names.index("_measure_rows")]  # with which the maps begin
+    timed = names[: names.index("freeze")]  # a frozen model's first call is reported apart
     assert set(timed) <= set(warmed_up)  # so no compilation is timed
+    assert names[len(timed) + 1 : names.index("_measure_rows")]  # with which the maps begin
     row = r" +([\d.]+) +[\d.]+ s +([\d.]+) +[\d.]+ s"
-    for metric in ("variance explained", "reconstruction error", "test accuracy"):
+    for metric in ("variance explained", "reconstruction error", "test accuracy", "largest logit"):
         ours, theirs = map(float, re.search(metric + row, result.stdout).groups())
         assert ours == pytest.approx(theirs, rel=0.1)
     pictures = list((tmp_path / "plots").iterdir())

@@ -1,3 +1,4 @@
+import inspect
 import pickle
 from unittest import mock
 
@@ -7,8 +8,8 @@ import pytest
 import scipy.sparse
 import torch
 from scipy.spatial.distance import cdist
+from sklearn import manifold
 from sklearn.datasets import load_digits, make_blobs, make_swiss_roll
-from sklearn.manifold import trustworthiness
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -48,6 +49,13 @@ def test_scikit_learn_protocol(estimator, check):
     check(estimator)
 
 
+def test_tsne_has_the_parameters_of_scikit_learn():
+    ours, theirs = (inspect.signature(kind).parameters for kind in (TSNE, manifold.TSNE))
+    assert list(ours) == list(theirs)
+    changed = {name for name in ours if ours[name].default != theirs[name].default}
+    assert changed == {"max_iter", "verbose"}
+
+
 def test_tsne_of_the_digits_is_as_good_as_its_peers():
     with launches() as names:
         tsne = TSNE().fit(DIGITS)
@@ -61,7 +69,7 @@ def test_umap_of_the_digits_is_as_good_as_its_peer():
     with launches() as names:
         umap = UMAP().fit(DIGITS)
     assert {"_recur", "_play_match"} <= set(names)
-    assert trustworthiness(DIGITS, umap.embedding_) > 0.985
+    assert manifold.trustworthiness(DIGITS, umap.embedding_) > 0.985
     assert purity(umap.embedding_, LABELS) > 0.97
     assert (umap._a, umap._b) == pytest.approx((1.577, 0.895), abs=1e-3)
     graph, pairs = umap.graph_.toarray(), cdist(DIGITS, DIGITS) + 1e9 * np.eye(len(DIGITS))
@@ -78,8 +86,9 @@ def test_the_exact_divergence_is_that_of_the_picture():
     assert tsne.kl_divergence_ == pytest.approx(2 * p @ np.log(p * 2 * q.sum() / q), 1e-3)
 
 
-def test_the_spectral_start_unrolls_each_piece():
-    roll, along = make_swiss_roll(1500, random_state=0)
+@pytest.mark.parametrize("n", [1500, 11_000], ids=["directly", "through groups"])
+def test_the_spectral_start_unrolls_each_piece(n):
+    roll, along = make_swiss_roll(n, random_state=0)
     start = UMAP(n_epochs=0).fit_transform(np.concatenate((roll, roll + 200)))
     for piece in np.split(start, 2):
         assert abs(np.corrcoef(piece[:, 0], along)[0, 1]) > 0.95

@@ -3,8 +3,3 @@
 Their arithmetic is in our kernels and in NumPy's own loops. A BLAS or a torch op could round
 differently on another number of threads, and a map magnifies any difference.
 """
-
-from mlfast.estimators.manifold.tsne import TSNE
-from mlfast.estimators.manifold.umap import UMAP
-
-__all__ = ["TSNE", "UMAP"]

@@ -133,7 +133,8 @@ class Map(Transformer):
     def transform(self, X: Any) -> Any:
         """Place each row among its nearest fitted rows, which stay where they are.
 
-        A row's place does not depend on the other rows of `X`, and a fitted row gets its own.
+        A row's place does not depend on the other rows of `X`. One at distance 0 from a fitted row
+        gets that row's point.
         """
         check_is_fitted(self)
         X = _whole(X)
