@@ -26,8 +26,8 @@ def test_info():
 def test_demo_runs_every_kernel_and_saves_plots(tmp_path):
     demo = importlib.import_module("mlfast.cli.demo")
     with launches() as warmed_up:
-        demo._warm_up()
-    shorter = {"_RBM_UPDATES": 30, "_MOST_EPOCHS": 5, "_warm_up": lambda: None}
+        demo._warm_up(datasets.load(datasets.Name.DIGITS, tmp_path)[0])
+    shorter = {"_RBM_UPDATES": 30, "_MOST_EPOCHS": 5, "_warm_up": lambda _: None}
     smaller = {"_RESNET_WIDTHS": (32, 64), "_SERVED_IMAGES": (2, 3, 64, 64)}
     with (
         mock.patch.multiple(demo, **shorter, **smaller),

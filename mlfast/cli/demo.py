@@ -45,10 +45,10 @@ def _timed[Result](work: Callable[..., Result], *args: Any, **kwargs: Any) -> tu
     return work(*args, **kwargs), time.perf_counter() - start
 
 
-def _warm_up() -> None:
+def _warm_up(train: Split) -> None:
     """Use each kernel once, which compiles it or loads it from the cache."""
+    mlfast.PCA(_COMPONENTS).fit(train.images.flatten(1))  # whose solver depends on the table
     with mlfast.use_backend("numba"):
-        mlfast.PCA(1).fit(torch.rand(256, 128))
         ops.pca(torch.rand(_BATCH, 32, 16), 1)
         RBM(4, 4).fit(torch.rand(2, 4), epochs=1, progress=False)
         CNN((1, 8, 8), _CHANNELS, 4, 2)(torch.rand(_BATCH, 1, 8, 8)).sum().backward()
@@ -200,7 +200,7 @@ def demo(
     shape = " x ".join(map(str, train.images.shape[1:]))
     print(f"{data}: {len(train.labels):,} training and {len(test.labels):,} test images of {shape}")
     print("Compiling kernels, or loading them from the cache... ", end="", flush=True)
-    print(f"{_timed(_warm_up)[1]:.1f} s, not counted below")
+    print(f"{_timed(_warm_up, train)[1]:.1f} s, not counted below")
 
     torch.manual_seed(0)
     rows: list[_Row] = []

@@ -4,6 +4,7 @@ A map is an (n, width) float32 matrix, whose width is a power of two. Columns be
 hold zeros, which no force changes. The width is a `Constant`, so each compiles kernels of its own.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -47,7 +48,7 @@ def _pick(builder: Any, value: Any, order: Any) -> Any:
 def _joined(builder: Any, parts: list[Any]) -> Any:
     while len(parts) > 1:
         order = [*range(2 * parts[0].type.count)]
-        parts = [shuffle(builder, *parts[at : at + 2], order) for at in range(0, len(parts), 2)]
+        parts = [shuffle(builder, a, b, order) for a, b in itertools.batched(parts, 2)]
     return parts[0]
 
 

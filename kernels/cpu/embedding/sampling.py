@@ -136,7 +136,7 @@ def _play_match(
 ) -> None:
     points, crowd = as_points(state.points, width), as_bundles(state.crowd, width)
     match, epoch, log_a = first + task, state.epoch[0], math.log2(forces.a)
-    others = np.int64(draw_noise(seed, match, epoch, 0)[0]) * len(crowd) >> NOISE_BITS
+    others = draw_noise(seed, match, epoch, 0)[0] * len(crowd) >> NOISE_BITS
     tiny = broadcast(_TINY, as_lanes(matches.weights))
     rate = broadcast(forces.learning_rate * (1 - epoch / forces.epochs) / WHOLE_SHARE, tiny)
     turns = _list_due(matches, match, epoch, due)

@@ -244,15 +244,15 @@ def locate(rows: Rows, members: np.ndarray, centres: Rows) -> np.ndarray:
 def _fill_cells(rows: Rows, members: np.ndarray, centres: Rows, labels: np.ndarray) -> Cells:
     count, d = centres.values.shape
     order, starts = _by_cell(members, labels, count)
-    first_panels = _starts(-(-np.diff(starts) // PANEL))
-    panel_count = int(first_panels[-1])
+    panel_starts = _starts(-(-np.diff(starts) // PANEL))
+    panel_count = int(panel_starts[-1])
     packed = Packed(
         temporary(order, panel_count, ceil_div(d, 2), PANEL, dtype=torch.int32),
         temporary(rows.factors, panel_count * PANEL),
     )
-    starts, first_panels = torch.from_numpy(starts), torch.from_numpy(first_panels)
+    first_rows, first_panels = map(torch.from_numpy, (starts, panel_starts))
     tables = temporary(rows.factors, 2, count, round_up(count, PANEL))
-    cells = Cells(rows.take(order), starts, centres, packed, first_panels, *tables)
+    cells = Cells(rows.take(order), first_rows, centres, packed, first_panels, *tables)
     scratch = frame_scratch(d), compass_scratch(count, d), Scratch(torch.int64, (GROUP,))
     launch(_finish_cell, cells, *scratch, tasks=count, cost=len(members) * d // 4)
     return cells

@@ -48,6 +48,7 @@ def read(table: Table, like: Any = None) -> Any:
     else:
         is_wide = table.is_sparse and table.d >= _FEWEST_SPARSE_COLUMNS
         stays_sparse = is_wide and table.values.nnz < _SPARSE * table.n * table.d
+    rows: Any
     if not table.is_sparse:
         rows = table.dense().cpu().resolve_neg().contiguous().numpy()
     else:
@@ -94,5 +95,5 @@ def neighbours_among(rows: Any, queries: Any, k: int, is_cosine: bool) -> Found:
         rows, queries = (rows, queries) if is_cosine else _without_offsets(rows, queries)
         return nearest_sparse(rows, queries, k, is_cosine, lambda _: None)
     dtype = np.result_type(rows, queries)
-    tables = (as_tensor("X", part.astype(dtype, copy=False))[None] for part in (rows, queries))
-    return Found(*(part[0] for part in nearest(*tables, k, is_cosine)))
+    x, asked = (as_tensor("X", part.astype(dtype, copy=False))[None] for part in (rows, queries))
+    return Found(*(part[0] for part in nearest(x, asked, k, is_cosine)))

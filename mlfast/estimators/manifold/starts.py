@@ -23,8 +23,8 @@ _SMALLEST_PIECE, _MOST_PIECES = 64, 100  # of a graph, that get modes of their o
 
 
 def _times(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    left, right = (torch.from_numpy(part.astype(np.float64, copy=False)) for part in (left, right))
-    return product(left, right, None, None, False).numpy()
+    a, b = (torch.from_numpy(part.astype(np.float64, copy=False)) for part in (left, right))
+    return product(a, b, None, None, False).numpy()
 
 
 def _orthonormal(block: np.ndarray) -> np.ndarray:
