@@ -13,6 +13,9 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 
+# Seconds. The hub's HTTP client overflows on the endless wait that some machines ask for.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "600"
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Pool threads spin while they wait, which starves the other workers.
     torch.set_num_threads(1)
