@@ -15,11 +15,9 @@ from torch import Tensor
 
 from mlfast.ops.lanczos import Lanczos
 from mlfast.ops.pca import leading_pairs
-from mlfast.ops.pca_svd import largest_pairs
 from mlfast.ops.signs import leading_signs
 
 _SMALLEST_SIDE, _SIDE_FOR_EACH_PAIR = 384, 12  # below either, the direct method is as quick
-_SMALL_SPACE = 128  # in which LAPACK finds all pairs before we have found a few
 _LARGEST_SHARE = 0.6  # of all dimensions, at which iteration has cost as much as that method
 _CACHED_BYTES = 1 << 23  # a larger matrix takes as long to read as to multiply by six vectors
 _ROUNDING = {torch.float32: 6e-7, torch.float64: 1e-13}  # of a product, over the largest eigenvalue
@@ -29,15 +27,13 @@ _CLUSTER = 100  # residuals: eigenvalues this close may be taken for one
 
 def _steps_for_a_look(matrix: Tensor, space: Lanczos, k: int) -> float:
     """The ratio of two times in nanoseconds: to solve the projection, and to add a block."""
-    solving = 300_000 + space.size * (20 * space.size + 350 * k)
+    solving = 200_000 + space.size * (20 * space.size + 60 * k)
     return solving / (15_000 + matrix.nbytes * (space.width + 2) / 280)
 
 
 def _ritz_pairs(space: Lanczos, k: int) -> tuple[Tensor, Tensor]:
     lower = space.projection()
-    if space.size >= _SMALL_SPACE:
-        return leading_pairs(lower + lower.tril(-1).T, k)
-    return largest_pairs(*torch.linalg.eigh(lower), k)
+    return leading_pairs(lower + lower.tril(-1).T, k)
 
 
 def _iterate(

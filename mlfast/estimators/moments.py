@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mlfast.estimators.centred import centred_blocks
+from mlfast.estimators.small_tables import centred, is_in_memory
 from mlfast.ops.covariance import Observations, moments
 from mlfast.ops.resolution import ACCURACY, ERROR_IN_EPS, summing_error
 from mlfast.tables import Table
@@ -20,6 +21,7 @@ from mlfast.tables import Table
 EPS64 = torch.finfo(torch.float64).eps
 _WEAK = 1e-6  # an eigenvalue of the correlations, over the largest, that has lost six digits
 _FEW_ROWS = 4  # for each column: a QR decomposition of so few costs less than an eigenproblem
+_SMALL_TABLE = 1 << 18  # operations, which are done before a kernel has started
 
 
 class Moments(NamedTuple):
@@ -157,11 +159,15 @@ def measure(table: Table) -> Moments:
     """Read a table once, and sum its products. Raises if it is not finite."""
     if table.is_sparse:
         result = _of_sparse(table)
+    elif is_in_memory(table) and table.n * table.d * (table.d + 16) <= _SMALL_TABLE:
+        origin, offset, rows = centred(table)
+        covariance = (rows.T @ rows).div_(table.n)
+        result = _summed(table.n, origin, offset, covariance, EPS64, table.dtype)
     elif (whole := table.in_place()) is not None:
         result = _of_block(whole, table.dtype)
     else:
         result = of_blocks(table.blocks(multiple=4 * table.d), table.dtype)
-    table.require_finite(result.covariance.diagonal())
+    table.require_finite(result.covariance.diagonal().to(table.dtype))
     return result
 
 

@@ -16,17 +16,17 @@ from mlfast.estimators import krylov
 from mlfast.estimators.centred import centred_blocks
 from mlfast.estimators.few_pairs import few_pairs
 from mlfast.estimators.moments import Moments, scale_of
+from mlfast.estimators.small_tables import centred, is_in_memory
 from mlfast.estimators.solution import Columns, Solution
 from mlfast.ops.checks import check_fits
 from mlfast.ops.columns.summary import Summary, summarise
 from mlfast.ops.covariance import Observations
-from mlfast.ops.pca import through_gram_matrix
+from mlfast.ops.pca import leading_pairs, through_gram_matrix
 from mlfast.ops.resolution import ERROR_IN_EPS, graded_svd, squares_error
-from mlfast.ops.signs import leading_signs
+from mlfast.ops.signs import leading_signs, review
 from mlfast.tables import Table
 
-_TINY_SVD, _AFFORDABLE_SVD = 1 << 17, 1 << 24  # n² d
-_TINY_TABLE = 1 << 17  # values, of which a float64 copy costs less than a summary's many steps
+_AFFORDABLE_SVD = 1 << 24  # n² d
 _GRAM_RANGE = 1e-4  # a variance this far below the first keeps twelve digits
 _CANCELS = 1e-5  # a remainder this small beside the whole is measured, and not subtracted
 _SMALL_MATRIX = 256  # up to this side, float64 takes hardly longer than float32
@@ -121,18 +121,29 @@ def _by_gram_matrix(
     )
 
 
+def _of_small_gram_matrix(table: Table, k: int, standardize: bool) -> Iterator[Solution]:
+    """In float64, and only if that keeps nearly as many digits as an SVD."""
+    origin, offset, rows = centred(table)
+    table.require_finite((biased := rows.square().mean(0)).to(table.dtype))
+    columns = _columns(table.n, origin + offset, biased, standardize, table.dtype)
+    rows = rows if columns.scale is None else rows.div_(columns.scale)
+    squares, mixtures = leading_pairs(rows @ rows.T, k)
+    variances = (squares / (table.n - 1)).tolist()
+    rest = columns.total() - math.fsum(variances)
+    if min(variances[-1], rest if k < table.n - 1 else math.inf) > _GRAM_RANGE * variances[0]:
+        components = (mixtures @ rows).mul_(squares.rsqrt().unsqueeze(1))
+        components.mul_(review(squares, components, False)[0])
+        yield Solution(components, squares.new_tensor(variances), columns)
+
+
 def of_wide_table(table: Table, k: int, standardize: bool, tolerance: float) -> Iterator[Solution]:
     """Solve the rows' inner products, unless an SVD is quick and would keep more digits."""
-    work = table.n**2 * table.d
-    if work > _AFFORDABLE_SVD:
+    if table.n**2 * table.d > _AFFORDABLE_SVD or not is_in_memory(table):
         yield _by_gram_matrix(table, table.dense(), k, standardize, tolerance)
         if table.dtype == torch.float32:
             yield _by_gram_matrix(table, table.dense().double(), k, standardize, tolerance)
-    elif work > _TINY_SVD and k < table.n:
-        solution = _by_gram_matrix(table, table.dense().double(), k, standardize, tolerance)
-        variances = solution.variances
-        if min(float(variances[-1]), solution.rest_after(k)) > _GRAM_RANGE * variances[0]:
-            yield solution
+    elif k < table.n:
+        yield from _of_small_gram_matrix(table, k, standardize)
     yield by_svd(table, standardize)
 
 
@@ -142,10 +153,6 @@ def _column_moments(table: Table) -> tuple[Tensor, Tensor]:
         matrix, origin = table.shifted_sparse
         offset, variances = map(torch.from_numpy, mean_variance_axis(matrix, 0))
         return origin + offset, variances
-    if table.n * table.d <= _TINY_TABLE:
-        mean, rows = Observations(table.dense().double(), None, 1).weighted_rows()
-        table.require_finite(biased := rows.square_().mean(0))
-        return mean, biased
     whole = table.in_place()
     blocks = table.blocks() if whole is None or whole.dtype != table.dtype else [whole]
     summary = functools.reduce(Summary.merged, map(summarise, blocks))

@@ -61,14 +61,15 @@ def _unsigned_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
     return values * factor, vectors.mul_(factor[..., None])
 
 
-def _solve_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
+def eigh_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
+    """The reference, for real matrices that autograd does not follow."""
     values, vectors = _unsigned_with_torch(a)
     return values, vectors.mul_(leading_signs(vectors.mT).mT)
 
 
 def _differentiable_with_torch(a: Tensor, uses_vectors: bool) -> tuple[Tensor, Tensor]:
     if is_transformed() or not is_readily_finite(a):
-        return with_derivatives(a, *_solve_with_torch(a.detach()), uses_vectors)
+        return with_derivatives(a, *eigh_with_torch(a.detach()), uses_vectors)
     # Where no eigenvalues are close, torch's own derivatives are right, and take less Python.
     values, vectors = _eigh_of_finite(a)
     signs, needs_care = review(values, vectors.mT, False)
@@ -99,7 +100,7 @@ def _plan_cpu(a: Tensor, is_rough: bool, wants_vectors: bool = True) -> Plan:
     from mlfast.kernels.cpu.eigh.solver import eigh
     from mlfast.kernels.cpu.recording import Recording
 
-    return with_second_chance(Recording(eigh, a, wants_vectors, is_rough), 0, _solve_with_torch)
+    return with_second_chance(Recording(eigh, a, wants_vectors, is_rough), 0, eigh_with_torch)
 
 
 def _plan_values_cpu(a: Tensor) -> Plan:
@@ -158,27 +159,35 @@ _eigvalsh = KernelOp(
 )
 
 
+def fills_lanes(a: Tensor) -> bool:
+    """Whether our CPU kernel beats LAPACK. A group of lanes costs the same however few are used."""
+    n = a.shape[-1]
+    return n <= 256 and a.numel() >= n * n * (n // 12)
+
+
 def choose_eigensolver(op: str, a: Tensor) -> str | None:
     """`choose_kernel` for symmetric matrices."""
     n, obstacle, wins = a.shape[-1], None, True
-    if not on_gpu(a):  # a group of lanes costs the same however few of them are filled
-        wins = not is_exporting() and n <= 256 and a.numel() >= n * n * (n // 12)
+    if not on_gpu(a):
+        wins = not is_exporting() and fills_lanes(a)
     elif n > gpu_kernels.LARGEST_MATRIX:
         obstacle = "the matrices are too large"
     converted = a if a.is_complex() else stand_in(a, working_dtype(a))
     return choose_kernel(op, converted, wins=wins, obstacle=obstacle, gpu="cuda")
 
 
-def _solve_with_kernel(a: Tensor, backend: str, is_rough: bool = False) -> tuple[Tensor, Tensor]:
+def _solve_with_kernel(
+    kernel: Plan, a: Tensor, backend: str, is_rough: bool = False
+) -> tuple[Tensor, Tensor]:
     if a.ndim == 3:
-        return _eigh(a, is_rough, backend)
-    values, vectors = _eigh(a.reshape(-1, *a.shape[-2:]), is_rough, backend)
+        return kernel(a, is_rough, backend)
+    values, vectors = kernel(a.reshape(-1, *a.shape[-2:]), is_rough, backend)
     return values.view(a.shape[:-1]), vectors.view(a.shape)
 
 
 def unsigned_eigh(a: Tensor, backend: str | None) -> tuple[Tensor, Tensor]:
     """`eigh` with any signs, for checked real matrices that autograd does not follow."""
-    return _solve_with_kernel(a, backend) if backend else _unsigned_with_torch(a)
+    return _solve_with_kernel(_eigh, a, backend) if backend else _unsigned_with_torch(a)
 
 
 def may_be_differentiated(tensor: Tensor) -> bool:
@@ -206,17 +215,18 @@ def _plan_solver(A: Tensor, UPLO: str, wants_vectors: bool) -> Plan:
     is_differentiated, is_torchs = may_be_differentiated(A), A.numel() == 0 or A.is_complex()
     is_rough = is_differentiated and wants_vectors and not is_torchs
     backend = choose_eigensolver("eigh" if wants_vectors else "eigvalsh", A)
+    kernel = _eigh.within_plan()
 
     def solve(a: Tensor) -> tuple[Tensor, ...]:
         if not (wants_vectors or is_differentiated or a.numel() == 0):
             return (_values_alone(a, backend),)
         if backend:
-            return _solve_with_kernel(a, backend, is_rough)
+            return _solve_with_kernel(kernel, a, backend, is_rough)
         if is_torchs:
             return _linalg(a).eigh(a)
         if is_differentiated:
             return _differentiable_with_torch(a, wants_vectors)
-        return _solve_with_torch(a)
+        return eigh_with_torch(a)
 
     def plan(A: Tensor, *_: Any) -> tuple[Tensor, ...]:
         results = solve(as_dtype(A if UPLO in "Ll" else A.mH, working))

@@ -23,11 +23,12 @@ from mlfast.ops.dispatch.backends import choose_kernel, on_gpu
 from mlfast.ops.dispatch.internals import is_transformed
 from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.dispatch.registry import KernelOp, needs_gradient, public_op, unplanned
-from mlfast.ops.eigh import eigh, leading_signs
+from mlfast.ops.eigh import eigh, eigh_with_torch, fills_lanes, with_second_chance
 from mlfast.ops.pca_small import fits_lanes, in_lanes
 from mlfast.ops.pca_svd import by_svd, largest_pairs, moving_pairs, orthonormal_rows
 from mlfast.ops.precision import as_dtype, full_precision, result_dtype, stand_in, working_dtype
 from mlfast.ops.resolution import ACCURACY, is_resolved, squares_error
+from mlfast.ops.signs import leading_signs
 
 _Results = tuple[Tensor, Tensor, Tensor]  # components, variances and mean
 
@@ -35,11 +36,12 @@ _RETRIED_VALUES = 1 << 20  # converted to float64 at a time, so that they stay i
 _CENTRED_COLUMNS, _CENTRED_VALUES = 256, 1 << 17  # the least at a time, in place of a whole copy
 
 
-def _leading_pairs_cpu(matrices: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def _plan_leading_pairs(matrices: Tensor, k: int) -> Plan:
     from mlfast.kernels.cpu.eigh.leading import leading_pairs
+    from mlfast.kernels.cpu.recording import Recording
 
-    values, rows = leading_pairs(matrices, k)
-    return values, rows * leading_signs(rows)
+    kernel = Recording(leading_pairs, matrices, k)
+    return with_second_chance(kernel, 0, lambda a: largest_pairs(*eigh_with_torch(a), k))
 
 
 def _leading_pairs_fake(matrices: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -56,7 +58,7 @@ def _gram_cpu(x: Tensor, centres: Tensor) -> Tensor:
 _leading_pairs = KernelOp(
     "_leading_pairs",
     "(Tensor matrices, SymInt k) -> (Tensor, Tensor)",
-    cpu=unplanned(_leading_pairs_cpu),
+    cpu=_plan_leading_pairs,
     fake=_leading_pairs_fake,
 )
 _gram = KernelOp(
@@ -76,23 +78,27 @@ _small_pca = KernelOp(
 
 def _few_pairs_win(matrices: Tensor, k: int) -> bool:
     n = matrices.shape[-1]
+    is_for_lapack = not fills_lanes(matrices)
     # One matrix takes one thread here, and once out of cache is limited by memory.
     is_affordable = n <= 1024 or (n <= 3072 and torch.get_num_threads() <= 4)
-    return n >= 80 and 8 * k <= n and is_affordable
+    return is_affordable and (2 * k <= n if n <= 256 and is_for_lapack else n >= 80 and 8 * k <= n)
 
 
-def leading_pairs(matrices: Tensor, k: int) -> tuple[Tensor, Tensor]:
+@planned
+def leading_pairs(matrices: Tensor, k: int) -> Plan:
     """The k largest eigenvalues of symmetric matrices, descending, and their vectors in rows."""
     *batch, n, _ = matrices.shape
     # A gradient involves every pair.
-    if (
-        _few_pairs_win(matrices, k)
-        and not needs_gradient(matrices)
-        and choose_kernel("pca", matrices)
-    ):
-        values, rows = _leading_pairs(matrices.reshape(-1, n, n), k, "numba")
+    is_few = not on_gpu(matrices) and _few_pairs_win(matrices, k) and not needs_gradient(matrices)
+    if not (is_few and choose_kernel("pca", matrices)):
+        return lambda matrices, k: largest_pairs(*eigh(matrices), k)
+    kernel = _leading_pairs.within_plan()
+
+    def plan(matrices: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        values, rows = kernel(matrices.reshape(-1, n, n), k, "numba")
         return values.view(*batch, k), rows.view(*batch, k, n)
-    return largest_pairs(*eigh(matrices), k)
+
+    return plan
 
 
 def _one_kernel_obstacle(data: Observations) -> str | None:
@@ -147,7 +153,7 @@ def through_gram_matrix(
     check_fits("the Gram matrix", 2 * x.numel() // x.shape[-1] * x.shape[-2], x)
     is_plain = shares is None and not needs_gradient(x)
     with full_precision(x):
-        if is_plain and choose_kernel("pca", x, wins=x.numel() >= 1 << 18):
+        if is_plain and choose_kernel("pca", x, wins=x.numel() >= 1 << 16):
             mean = x.mean(-2) if mean is None else mean
             gram, rows = _gram_without_a_copy(x, mean), None
         else:

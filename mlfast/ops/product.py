@@ -12,7 +12,7 @@ from mlfast.ops.dispatch.registry import KernelOp
 from mlfast.ops.precision import autocast_obstacle, full_precision
 
 _FEWEST_PRODUCTS = 1 << 22  # below, torch is done before the kernel has started
-_FEWEST_SHIFTED = 1 << 14  # torch needs a step and a copy for the shift
+_FEWEST_SHIFTED = 1 << 17  # torch needs a step and a copy for the shift
 _THINNEST = 6  # a side of a product that can fill a tile
 _SHORT_ROW = 16
 _NARROW = 64  # columns, with which a pass to shift the rows costs as much as the product
@@ -90,7 +90,8 @@ def _product_in_torch(left: Tensor, right: Tensor, origin: Tensor | None) -> Ten
 @planned
 def _multiply(left: Tensor, right: Tensor, origin: Tensor | None) -> Plan:
     if _runs_kernel("product", left, right, origin, None):
-        return lambda *operands: _product(*operands, None, False, "numba")
+        kernel = _product.within_plan()
+        return lambda *operands: kernel(*operands, None, False, "numba")
     return _product_in_torch
 
 

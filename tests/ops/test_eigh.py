@@ -6,9 +6,9 @@ import torch
 
 import mlfast
 from mlfast import ops
-from mlfast.kernels.cpu.eigh import solver
-from mlfast.kernels.cpu.eigh.leading import leading_pairs
+from mlfast.kernels.cpu.eigh import leading, solver
 from mlfast.kernels.cpu.recording import Recording
+from mlfast.ops.pca import leading_pairs
 from tests.accuracy import TOLERANCE, assert_identical, assert_near
 from tests.backends import launches, on_backend
 from tests.ops.samples import with_spectrum
@@ -125,11 +125,24 @@ def test_status_and_values_alone(backend):
 @pytest.mark.parametrize("spectrum", HARD_SPECTRA)
 def test_leading_pairs_of_hard_spectra(spectrum, dtype):
     matrices = HARD_SPECTRA[spectrum](45)[:2].to(dtype)
-    values, rows = leading_pairs(matrices, 7)
+    with on_backend("numba") as names:
+        values, rows = leading_pairs(matrices, 7)
+    assert "_solve_reduced" in names
     a, bound = matrices.double(), TOLERANCE[dtype] * matrices.double().norm()
     assert (values - torch.linalg.eigvalsh(a).flip(1)[:, :7]).norm() <= bound
     assert (rows.double() @ a - values[..., None] * rows).norm() <= bound
     assert_near(rows @ rows.mT, torch.eye(7).expand(2, 7, 7))
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("gap", [1, 1e-6, 1e-12])
+@pytest.mark.parametrize(("n", "k"), [(2, 1), (37, 37), (100, 40)])
+def test_leading_pairs_of_close_values_need_no_second_chance(n, k, gap):
+    spectrum = 1 + gap * torch.arange(n).double()
+    matrix = with_spectrum(spectrum)
+    values, (rows,) = leading.leading_pairs(matrix[None], k)
+    assert_near(values[0], spectrum.flip(0)[:k])
+    assert_near((rows @ matrix, rows @ rows.T), (values.T * rows, torch.eye(k)))
 
 
 def test_gradient_of_a_null_space(dtype, backend):

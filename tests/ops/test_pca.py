@@ -49,7 +49,7 @@ def test_few_components_of_problems_far_from_the_origin_or_not_finite(shape):
     x[1, 5, 5] = torch.nan
     with on_backend("numba") as names:
         results = ops.pca(x, 2)
-    assert "_reduce" in names
+    assert "_solve_reduced" in names
     with on_backend("reference"):
         assert_near(results, ops.pca(x.double(), 2))
 

@@ -1,30 +1,44 @@
 """The few largest eigenpairs of matrices too large for a lane.
 
 Reducing a matrix to tridiagonal form is nearly all of the work, and is done here with vectors along
-its rows, in one pass over the lower triangle per reflector. LAPACK then finds just the wanted
+its rows, in one pass over the lower triangle per reflector. Bisection then finds just the wanted
 pairs of the tridiagonal matrix.
 """
 
-import contextlib
+import math
+from typing import NamedTuple
 
-import numpy as np
-import torch
-from scipy.linalg import eigh_tridiagonal
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.copy import clear, copy
-from mlfast.kernels.cpu.eigh.lines import add_multiple, dot
+from mlfast.kernels.cpu.eigh.bisection import Tridiagonal, largest_pairs, tridiagonal_scratch
+from mlfast.kernels.cpu.eigh.lines import add_multiple, dot, leading_sign, scale
 from mlfast.kernels.cpu.eigh.tridiagonal import reflector
 from mlfast.kernels.cpu.job import Scratch
-from mlfast.kernels.cpu.memory import ceil_div, round_up, with_huge_pages
-from mlfast.kernels.cpu.simd import Vector, broadcast, lanes, sum_lanes
+from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.recording import temporary
+from mlfast.kernels.cpu.simd import (
+    Vector,
+    broadcast,
+    float_format,
+    lanes,
+    max_lane,
+    maximum,
+    sum_lanes,
+)
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, vectors
 
-_ORTHOGONAL = 1e-11
 _ROWS = 2  # in one pass over the vectors; more would spill registers
+
+
+class _Results(NamedTuple):
+    reflectors: View
+    taus: View
+    values: View
+    rows: View
 
 
 @jit
@@ -60,26 +74,42 @@ def _update_and_multiply(a: View, size: int, u: View, w: View, v: View, product:
 
 
 @jit
-def _reduce(
-    index: int, matrices: View, diagonals: View, couplings: View, taus: View, work: View
-) -> None:
-    """Reduce one matrix from its last row up, leaving reflector k at the start of row k."""
-    a, u, w, v, product = matrices[index], work[0], work[1], work[2], work[3]
+def _load_scaled(matrix: View, a: View) -> float:
+    """Fill `a` with the matrix over its largest entry, and return that. NaN stays in `a`."""
+    n, groups = len(matrix), vectors(a)
+    clear(a[n:])
+    clear(a[:, n:])
+    copy(matrix, a)
+    peaks = broadcast(float_format(a).tiny, groups)
+    for i in range(n):
+        for group in range(groups.shape[1]):
+            peaks = maximum(abs(groups[i, group]), peaks)
+    peak = max_lane(peaks)
+    for i in range(n):
+        for group in range(groups.shape[1]):
+            groups[i, group] /= peak
+    return peak
+
+
+@jit
+def _reduce(a: View, diagonal: View, couplings: View, taus: View, work: View) -> None:
+    """Reduce a matrix from its last row up, leaving reflector k at the start of row k."""
+    u, w, v, product = work[0], work[1], work[2], work[3]
     clear(work)
-    for k in range(diagonals.shape[1] - 1, -1, -1):
+    for k in range(len(diagonal) - 1, -1, -1):
         # The last reflector, u, is still to be applied: row k needs it first.
         add_multiple(a[k], -u[k], w, k + 1)
         add_multiple(a[k], -w[k], u, k + 1)
-        diagonals[index, k] = a[k, k]
+        diagonal[k] = a[k, k]
         if k == 0:
             break
         clear(work[2:3])
         copy(a[k : k + 1, : k - 1], work[2:])
         like = vectors(a)
-        tau, beta, scale = reflector(broadcast(a[k, k - 1], like), broadcast(dot(v, v, k), like))
+        tau, beta, factor = reflector(broadcast(a[k, k - 1], like), broadcast(dot(v, v, k), like))
         for group in range(ceil_div(k, lanes(a))):
-            vectors(v)[group] *= scale
-        v[k - 1], taus[index, k], couplings[index, k - 1] = 1, tau[0], beta[0]
+            vectors(v)[group] *= factor
+        v[k - 1], taus[k], couplings[k] = 1, tau[0], beta[0]
 
         _update_and_multiply(a, k, u, w, v, product)
         product[k] = 0
@@ -90,54 +120,43 @@ def _reduce(
 
 
 @jit
-def _transform_back(task: int, reflectors: View, taus: View, rows: View) -> None:
-    index = task // rows.shape[1]
-    x = rows[index, task % rows.shape[1]]
-    for k in range(1, taus.shape[1]):
-        add_multiple(x, -taus[index, k] * dot(x, reflectors[index, k], k), reflectors[index, k], k)
+def _solve_reduced(
+    index: int, matrices: View, out: _Results, work: View, small: Tridiagonal
+) -> None:
+    a, values = out.reflectors[index], out.values[index]
+    peak = _load_scaled(matrices[index], a)
+    _reduce(a, small.diagonal, small.couplings, out.taus[index], work)
+    is_sound = largest_pairs(small)
+    for pair in range(len(values)):
+        values[pair] = peak * small.values[pair] if is_sound else math.nan
+        for i in range(len(small.diagonal)):
+            out.rows[index, pair, i] = small.rows[pair, i]
 
 
-def _solve_tridiagonal(
-    diagonal: np.ndarray, coupling: np.ndarray, k: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The k largest pairs, ascending. On tight clusters the quick method can fail silently."""
-    n = len(diagonal)
-    with contextlib.suppress(np.linalg.LinAlgError):
-        values, vectors = eigh_tridiagonal(
-            diagonal, coupling, select="i", select_range=(n - k, n - 1), lapack_driver="stemr"
-        )
-        columns = torch.from_numpy(vectors)  # NumPy's product would wake a second thread pool
-        if len(values) == k and (columns.T @ columns - torch.eye(k)).abs().max() < _ORTHOGONAL:
-            return values, vectors
-    values, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(coupling, -1))
-    return values[-k:], vectors[:, -k:]
+@jit
+def _transform_back(task: int, out: _Results, work: View) -> None:
+    (_, k, n), x = out.rows.shape, work[0]
+    index, pair = task // k, task % k
+    reflectors, taus, row = out.reflectors[index], out.taus[index], out.rows[index, pair : pair + 1]
+    clear(work[:1])
+    copy(row, work)
+    for i in range(1, n):
+        add_multiple(x, -taus[i] * dot(x, reflectors[i], i), reflectors[i], i)
+    scale(x, leading_sign(x[:n]), n)
+    copy(work[:1, :n], row)
 
 
 def leading_pairs(matrices: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Return the k largest eigenvalues, descending, and their vectors in rows, of any sign.
+    """Return the k largest eigenvalues, descending, and their vectors in rows.
 
-    matrices: (batch, n, n), symmetric. One that is not finite gets NaN.
+    matrices: (batch, n, n), symmetric. One that is not finite gets NaN for its values, and so does
+    one in which they are too close to tell apart.
     """
     (batch, n, _), dtype = matrices.shape, matrices.dtype
     size = round_up(n, lane_count(dtype))
-    lowest, highest = matrices.flatten(1).amin(1), matrices.flatten(1).amax(1)
-    scales = highest.maximum(-lowest).clamp(min=torch.finfo(dtype).tiny)
-    a = with_huge_pages(matrices.new_empty(batch, size, size))
-    a[:, n:] = a[:, :, n:] = 0
-    torch.div(matrices, scales[:, None, None], out=a[:, :n, :n])
-    diagonals, couplings, taus = matrices.new_zeros(3, batch, n)
-    launch(
-        _reduce, a, diagonals, couplings, taus, Scratch(dtype, (4, size)), tasks=batch, cost=n**3
-    )
-
-    values, rows = matrices.new_full((batch, k), torch.nan), matrices.new_zeros(batch, k, size)
-    for index, (diagonal, coupling) in enumerate(
-        zip(diagonals.double().numpy(), couplings.double().numpy(), strict=True)
-    ):
-        if np.isfinite(diagonal).all():
-            pairs = _solve_tridiagonal(diagonal, coupling[:-1], k)
-            values[index], rows[index, :, :n] = (torch.from_numpy(part.T).flip(0) for part in pairs)
-        else:
-            rows[index] = torch.nan
-    launch(_transform_back, a, taus, rows, tasks=batch * k, cost=2 * n * n)
-    return values * scales[:, None], rows[..., :n].contiguous()
+    shapes = (size, size), (n,), (k,), (k, n)
+    out = _Results(*(temporary(matrices, batch, *shape) for shape in shapes))
+    work = Scratch(dtype, (4, size))
+    launch(_solve_reduced, matrices, out, work, tridiagonal_scratch(n, k), tasks=batch, cost=n**3)
+    launch(_transform_back, out, work, tasks=batch * k, cost=2 * n * n)
+    return out.values, out.rows

@@ -5,23 +5,12 @@ import math
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.eigh.lines import leading_sign
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import float_format
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View
-from mlfast.kernels.eigh_sign import TIE_IN_EPS
 from mlfast.kernels.eigh_ties import CLOSE
-
-
-@jit
-def _leading_sign(row: View) -> float:
-    peak = abs(row[0])
-    for j in range(len(row)):
-        peak = abs(row[j]) if abs(row[j]) > peak else peak
-    for j in range(len(row)):
-        if abs(row[j]) >= peak * (1 - TIE_IN_EPS * float_format(row).eps):
-            return -1.0 if row[j] < 0 else 1.0
-    return math.nan
 
 
 @jit
@@ -29,7 +18,7 @@ def _review(
     index: int, values: View, rows: View, are_singular: bool, signs: View, doubts: View
 ) -> None:
     for i in range(rows.shape[1]):
-        signs[index, i] = _leading_sign(rows[index, i])
+        signs[index, i] = leading_sign(rows[index, i])
     line, number = values[index], float_format(values)
     first, last = abs(line[0]), abs(line[len(line) - 1])
     closeness = CLOSE * number.eps * (first if first > last else last)
