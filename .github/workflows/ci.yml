@@ -55,7 +55,7 @@ jobs:
         with:
           python-version-file: .python-version
           cache: pip
-      - run: pip install . hypothesis pytest pytest-xdist
+      - run: pip install . hypothesis pillow pytest pytest-xdist
       - run: mlfast info
       - run: pytest --numprocesses auto -m kernel tests/kernels tests/ops
 
