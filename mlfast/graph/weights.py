@@ -16,8 +16,8 @@ from mlfast.ops.dispatch.internals import copy_on_write, storage_address
 
 def whereabouts(tensors: Sequence[Tensor]) -> Hashable:
     """Changes with any write to these tensors, as long as each has a `Pin`."""
-    layouts = [(x.shape, x.stride(), x.storage_offset()) for x in tensors if x.ndim > 1]
-    return *map(storage_address, tensors), *map(Tensor.numel, tensors), *layouts
+    layouts = [(x.shape, x.stride(), x.storage_offset()) for x in tensors]
+    return *map(storage_address, tensors), *layouts
 
 
 class Pin:
