@@ -25,6 +25,8 @@ from mlfast.ops.precision import as_dtype, is_autocast, stand_in, working_dtype
 from mlfast.ops.signs import leading_signs, review
 
 LARGEST_FUSED = 64  # beyond, products across lanes fall out of cache, and torch's are faster
+_LARGEST_FUSED_ALONE = 32  # if the other lanes are empty
+_LARGEST_BISECTED = 256
 
 
 def _finite_triangles(a: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -97,10 +99,17 @@ def with_second_chance(kernel: Plan, position: int, solve: Callable[[Tensor], An
 
 
 def _plan_cpu(a: Tensor, is_rough: bool, wants_vectors: bool = True) -> Plan:
-    from mlfast.kernels.cpu.eigh.solver import eigh
+    from mlfast.kernels.cpu.eigh import leading, solver
     from mlfast.kernels.cpu.recording import Recording
 
-    return with_second_chance(Recording(eigh, a, wants_vectors, is_rough), 0, eigh_with_torch)
+    def with_care(unsolved: Tensor) -> tuple[Tensor, Tensor]:
+        values, vectors = (result.to(dtype) for result in eigh_with_torch(unsolved))
+        return values, roughened(values, vectors) if is_rough else vectors
+
+    dtype = a.dtype
+    if wants_vectors and is_for_bisection(a):
+        return with_second_chance(Recording(leading.eigh, a, is_rough), 0, with_care)
+    return with_second_chance(Recording(solver.eigh, a, wants_vectors, is_rough), 0, with_care)
 
 
 def _plan_values_cpu(a: Tensor) -> Plan:
@@ -128,7 +137,8 @@ def _eigh_fake(a: Tensor, _: bool) -> tuple[Tensor, Tensor]:
 
 def _backward(ctx: Any, d_values: Tensor | None, d_vectors: Tensor | None) -> Tensor | None:
     values, vectors = ctx.saved_tensors
-    if is_last_derivative(ctx) and values.shape[-1] <= LARGEST_FUSED:
+    largest = LARGEST_FUSED if fills_lanes(vectors) else _LARGEST_FUSED_ALONE
+    if is_last_derivative(ctx) and values.shape[-1] <= largest:
         if d_values is None and d_vectors is None:
             return None
         return _eigh_gradient(values, vectors, d_values, d_vectors, "numba")
@@ -165,11 +175,17 @@ def fills_lanes(a: Tensor) -> bool:
     return n <= 256 and a.numel() >= n * n * (n // 12)
 
 
+def is_for_bisection(a: Tensor) -> bool:
+    """Whether they are best solved one at a time. In float64 that is no faster than LAPACK."""
+    is_single = working_dtype(a) == torch.float32
+    return is_single and a.shape[-1] <= _LARGEST_BISECTED and not fills_lanes(a)
+
+
 def choose_eigensolver(op: str, a: Tensor) -> str | None:
     """`choose_kernel` for symmetric matrices."""
     n, obstacle, wins = a.shape[-1], None, True
     if not on_gpu(a):
-        wins = not is_exporting() and fills_lanes(a)
+        wins = not is_exporting() and (fills_lanes(a) or (op == "eigh" and is_for_bisection(a)))
     elif n > gpu_kernels.LARGEST_MATRIX:
         obstacle = "the matrices are too large"
     converted = a if a.is_complex() else stand_in(a, working_dtype(a))

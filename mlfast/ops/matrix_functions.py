@@ -20,6 +20,7 @@ from mlfast.ops.eigh import (
     check_square,
     choose_eigensolver,
     eigh,
+    is_for_bisection,
     may_be_differentiated,
     unsigned_eigh,
     with_second_chance,
@@ -241,7 +242,8 @@ def _apply(name: str, A: Tensor, parameter: float) -> Plan:
         function = differentiable(_MatrixFunction, _MatrixFunctionWithJvp)
         return function.apply(a, *unsigned_eigh(a.detach(), backend), name, parameter)
 
-    apply = in_one_kernel if backend == "numba" and A.shape[-1] <= LARGEST_FUSED else in_steps
+    is_fused = backend == "numba" and A.shape[-1] <= LARGEST_FUSED and not is_for_bisection(A)
+    apply = in_one_kernel if is_fused else in_steps
     working, dtype = working_dtype(A), A.dtype
     return lambda _, A, __: as_dtype(apply(as_dtype(A, working)), dtype)
 

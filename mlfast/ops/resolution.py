@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mlfast.ops.checks import is_readable
+from mlfast.ops.svd import linalg_svd
 
 ACCURACY = 1e-3  # of every variance that is returned
 ERROR_IN_EPS = 16  # of forming and solving such a matrix, relative to its largest eigenvalue
@@ -56,13 +57,6 @@ def is_resolved(
     return (positions >= largest_rank(rows, column_variances)) | ~is_lost
 
 
-def _svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    if matrix.shape[-2] >= matrix.shape[-1]:
-        return torch.linalg.svd(matrix, full_matrices=False)
-    right, values, left = torch.linalg.svd(matrix.mT, full_matrices=False)  # LAPACK prefers it tall
-    return left.mT, values, right.mT
-
-
 def _solve_small_values_again(
     matrix: Tensor, left: Tensor, values: Tensor, right: Tensor, rank: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -78,7 +72,9 @@ def _solve_small_values_again(
     # In a batch, large values may remain. Stand-ins just above the rest keep their places.
     stand_ins = ceiling * (3 - torch.arange(first, count, device=values.device) / count)
     block = torch.where(is_small[..., None] & is_small[..., None, :], core[..., first:, :], 0)
-    turn_left, small, turn_right = _svd(block + torch.where(is_small, 0, stand_ins).diag_embed())
+    turn_left, small, turn_right = linalg_svd(
+        block + torch.where(is_small, 0, stand_ins).diag_embed()
+    )
     small_right = turn_right @ (right[..., first:, :] - leaks.mT @ right)
     return (
         torch.cat((left[..., :first], left[..., first:] @ turn_left), -1),
@@ -95,5 +91,5 @@ def graded_svd(matrix: Tensor, rank: int = sys.maxsize) -> tuple[Tensor, Tensor,
     # Householder's reflections keep a small column's digits if the large ones come first.
     order = matrix.abs().amax(-2, keepdim=True).argsort(dim=-1, descending=True, stable=True)
     matrix = matrix.gather(-1, order.expand_as(matrix))
-    left, values, right = _solve_small_values_again(matrix, *_svd(matrix), rank)
+    left, values, right = _solve_small_values_again(matrix, *linalg_svd(matrix), rank)
     return left, values, right.gather(-1, order.argsort(-1).expand_as(right))

@@ -8,8 +8,6 @@ from mlfast.ops.dispatch.backends import choose_kernel
 from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.eigh_derivatives import are_close, is_cheap_to_read
 
-_MOST_ENTRIES = 1 << 18  # with more, torch's calls cost nothing beside the solver
-
 
 def leading_signs(rows: Tensor) -> Tensor:
     """The sign, shaped (..., 1), that makes the largest entry of each row positive."""
@@ -37,7 +35,7 @@ def review(values: Tensor, rows: Tensor, are_singular: bool) -> Plan:
 
     They may if two values are close. Singular ones must also be clear of 0, and safe to square.
     """
-    if not choose_kernel("signs", rows, wins=rows.numel() <= _MOST_ENTRIES):
+    if not choose_kernel("signs", rows):
         return _review_in_torch
     from mlfast.kernels.cpu.eigh import review
     from mlfast.kernels.cpu.recording import Recording

@@ -33,10 +33,18 @@ def _near_one(a: Tensor) -> tuple[Tensor, Tensor | None]:
     return torch.where(factor[..., None] > 0, a / factor[..., None], 0), factor
 
 
+def linalg_svd(a: Tensor, is_full: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    """`torch.linalg.svd` of real matrices. LAPACK is quicker on tall ones than on wide ones."""
+    if a.shape[-2] >= a.shape[-1]:
+        return torch.linalg.svd(a, is_full)
+    v, s, uh = torch.linalg.svd(a.mT, is_full)
+    return uh.mT, s, v.mT
+
+
 def svd_with_torch(a: Tensor, is_full: bool) -> Factors:
     """The reference, for real matrices that autograd does not follow."""
     scaled, factor = _near_one(a)
-    u, s, vh = torch.linalg.svd(scaled, is_full)
+    u, s, vh = linalg_svd(scaled, is_full)
     count, signs = s.shape[-1], leading_signs(vh)
     left_signs = signs[..., :count, :]
     if u.shape[-1] > count:
@@ -51,12 +59,12 @@ def _differentiable_with_torch(a: Tensor, is_full: bool, uses_vectors: bool) -> 
     if not is_thin or is_transformed() or not is_readily_finite(a):
         return with_derivatives(a, svd_with_torch(a.detach(), is_full), uses_vectors)
     # Where the values are clear of each other and of 0, torch's own derivatives are right.
-    u, s, vh = torch.linalg.svd(a, False)
-    signs, needs_care = review(s, vh, True)
+    u, s, vh = linalg_svd(a)
+    signs, needs_care = review(s, vh if uses_vectors else vh[..., :1, :1], True)
     if needs_care:
         u, s, vh = with_derivatives(a, Factors(u.detach(), s.detach(), vh.detach()), uses_vectors)
     if uses_vectors:
-        u, vh = u * signs.mT, (vh * signs).contiguous()
+        u, vh = (u.mT * signs).contiguous().mT, (vh * signs).contiguous()
     return Factors(u, s, vh)
 
 

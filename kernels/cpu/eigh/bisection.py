@@ -13,13 +13,15 @@ from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.eigh.lines import add_multiple, dot, scale
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import round_up
-from mlfast.kernels.cpu.simd import Vector, broadcast, convert, lane_numbers, where
+from mlfast.kernels.cpu.simd import Vector, broadcast, convert, float_format, lane_numbers, where
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.view import View, vectors
 
-_LANES = 4 * lane_count(torch.float64)  # four divisions hide each other's latency
+_LANES = 2 * lane_count(torch.float64)  # two registers hide each other's latency
 _HALVINGS = 55
 _SMALLEST_PIVOT = 1e-100  # beside entries near 1
+_SMALLEST_SQUARE = 1e-34  # of a coupling, so that no two minors in a row are 0
+_UNSCALED_ROWS = 8  # over which the minors shrink by at most that square for each
 _KEPT_SQUARE = 0.99  # of a length: a vector that loses more to the others belongs to a cluster
 
 
@@ -46,19 +48,33 @@ def _next_pivot(entry: Vector, coupling: float, pivot: Vector) -> Vector:
 
 
 @jit
+def _count_below(diagonal: View, couplings: View, points: Vector) -> Vector:
+    """Sturm's count: the changes of sign among the leading minors, which take no division."""
+    one, count = broadcast(1, points), broadcast(0, points)
+    minor, previous, was_negative = one, count, one < 0
+    for first in range(0, len(diagonal), _UNSCALED_ROWS):
+        for i in range(first, min(first + _UNSCALED_ROWS, len(diagonal))):
+            square = couplings[i] * couplings[i] + _SMALLEST_SQUARE
+            minor, previous = (diagonal[i] - points) * minor - square * previous, minor
+            count += where((minor < 0) ^ was_negative, one, 0)
+            was_negative = minor < 0
+        factor = 1 / (abs(minor) + abs(previous))
+        minor, previous = minor * factor, previous * factor
+    return count
+
+
+@jit
 def _bisect(diagonal: View, couplings: View, ranks: Vector) -> Vector:
     """The eigenvalues that have this many others below them."""
-    bound, one = 0.0, broadcast(1, ranks)
+    bound = 0.0
     for i in range(len(diagonal)):
         reach = abs(diagonal[i]) + abs(couplings[i]) + abs(couplings[i + 1])
         bound = reach if reach > bound else bound
     low, high = broadcast(-bound, ranks), broadcast(bound, ranks)
     for _ in range(_HALVINGS):
-        middle, pivot, below = (low + high) * 0.5, one, broadcast(0, ranks)
-        for i in range(len(diagonal)):
-            pivot = _next_pivot(diagonal[i] - middle, couplings[i], pivot)
-            below += where(pivot < 0, one, 0)
-        low, high = where(below > ranks, low, middle), where(below > ranks, middle, high)
+        middle = (low + high) * 0.5
+        is_lower = _count_below(diagonal, couplings, middle) > ranks
+        low, high = where(is_lower, low, middle), where(is_lower, middle, high)
     return (low + high) * 0.5
 
 
@@ -83,8 +99,8 @@ def _find_vectors(diagonal: View, couplings: View, values: Vector, down: View, u
 
 
 @jit
-def largest_pairs(matrix: Tridiagonal) -> bool:
-    """Fill its values and rows. Returns False if some values are too close to tell apart."""
+def largest_pairs(matrix: Tridiagonal, eps: float) -> bool:
+    """Fill its values, and its rows to within `eps`. False if some are too close to tell apart."""
     (diagonal, couplings, values, rows, pivots), is_sound = matrix, True
     n, room = len(diagonal), vectors(pivots, _LANES)[:, :, 0]
     for first in range(0, len(rows), _LANES):
@@ -97,7 +113,8 @@ def largest_pairs(matrix: Tridiagonal) -> bool:
                 row[i] = pivots[0, i, index - first]
             before = dot(row, row, n)
             for other in range(index):  # rounding mixes the vectors of close values
-                add_multiple(row, -dot(row, rows[other], n), rows[other], n)
+                if (values[other] - values[index]) * eps < n * float_format(values).eps:
+                    add_multiple(row, -dot(row, rows[other], n), rows[other], n)
             square = dot(row, row, n)
             is_sound &= square > _KEPT_SQUARE * before
             scale(row, 1 / math.sqrt(square), n)

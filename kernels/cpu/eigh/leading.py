@@ -1,4 +1,4 @@
-"""The few largest eigenpairs of matrices too large for a lane.
+"""Eigenpairs of matrices that are too large or too few for the lanes.
 
 Reducing a matrix to tridiagonal form is nearly all of the work, and is done here with vectors along
 its rows, in one pass over the lower triangle per reflector. Bisection then finds just the wanted
@@ -8,9 +8,11 @@ pairs of the tridiagonal matrix.
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
+from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.copy import clear, copy
 from mlfast.kernels.cpu.eigh.bisection import Tridiagonal, largest_pairs, tridiagonal_scratch
 from mlfast.kernels.cpu.eigh.lines import add_multiple, dot, leading_sign, scale
@@ -25,13 +27,27 @@ from mlfast.kernels.cpu.simd import (
     lanes,
     max_lane,
     maximum,
+    sum_each,
     sum_lanes,
 )
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, vectors
+from mlfast.kernels.eigh_ties import REPEATED
 
 _ROWS = 2  # in one pass over the vectors; more would spill registers
+_TURNED = 4  # vectors that share each load of a reflector, and hide each other's sums
+_SMALLEST = 1e-11  # of the largest eigenvalue: bisection leaves one of this size five digits
+
+
+class Margins(NamedTuple):
+    """How far the values must lie, as a share of the largest."""
+
+    from_zero: float
+    apart: float
+
+
+_NO_MARGINS = Margins(0.0, 0.0)
 
 
 class _Results(NamedTuple):
@@ -39,6 +55,7 @@ class _Results(NamedTuple):
     taus: View
     values: View
     rows: View
+    is_ascending: bool
 
 
 @jit
@@ -75,18 +92,20 @@ def _update_and_multiply(a: View, size: int, u: View, w: View, v: View, product:
 
 @jit
 def _load_scaled(matrix: View, a: View) -> float:
-    """Fill `a` with the matrix over its largest entry, and return that. NaN stays in `a`."""
+    """Fill what `_reduce` reads of `a` with the matrix over its largest entry, and return that."""
     n, groups = len(matrix), vectors(a)
     clear(a[n:])
     clear(a[:, n:])
     copy(matrix, a)
     peaks = broadcast(float_format(a).tiny, groups)
     for i in range(n):
-        for group in range(groups.shape[1]):
+        for j in range(i + 1, min(round_up(i + 1, lanes(a)), n)):
+            a[i, j] = a[j, i]
+        for group in range(1 + i // lanes(a)):
             peaks = maximum(abs(groups[i, group]), peaks)
     peak = max_lane(peaks)
     for i in range(n):
-        for group in range(groups.shape[1]):
+        for group in range(1 + i // lanes(a)):
             groups[i, group] /= peak
     return peak
 
@@ -120,43 +139,74 @@ def _reduce(a: View, diagonal: View, couplings: View, taus: View, work: View) ->
 
 
 @jit
+def _are_clear(values: View, margins: Margins) -> bool:
+    largest = abs(values[0]) + abs(values[len(values) - 1])
+    is_clear = True
+    for i in range(len(values)):
+        is_clear &= abs(values[i]) >= margins.from_zero * largest
+        is_clear &= i == 0 or abs(values[i - 1] - values[i]) >= margins.apart * largest
+    return is_clear
+
+
+@jit
 def _solve_reduced(
-    index: int, matrices: View, out: _Results, work: View, small: Tridiagonal
+    index: int, matrices: View, out: _Results, margins: Margins, work: View, small: Tridiagonal
 ) -> None:
     a, values = out.reflectors[index], out.values[index]
     peak = _load_scaled(matrices[index], a)
     _reduce(a, small.diagonal, small.couplings, out.taus[index], work)
-    is_sound = largest_pairs(small)
+    is_sound = largest_pairs(small, float_format(a).eps)
+    is_sound &= _are_clear(small.values[: len(values)], margins)
     for pair in range(len(values)):
-        values[pair] = peak * small.values[pair] if is_sound else math.nan
+        place = len(values) - 1 - pair if out.is_ascending else pair
+        values[place] = peak * small.values[pair] if is_sound else math.nan
         for i in range(len(small.diagonal)):
-            out.rows[index, pair, i] = small.rows[pair, i]
+            out.rows[index, place, i] = small.rows[pair, i]
 
 
 @jit
 def _transform_back(task: int, out: _Results, work: View) -> None:
-    (_, k, n), x = out.rows.shape, work[0]
-    index, pair = task // k, task % k
-    reflectors, taus, row = out.reflectors[index], out.taus[index], out.rows[index, pair : pair + 1]
-    clear(work[:1])
-    copy(row, work)
+    _, k, n = out.rows.shape
+    index, first = task // ceil_div(k, _TURNED), task % ceil_div(k, _TURNED) * _TURNED
+    rows, xs = out.rows[index, first : first + _TURNED], vectors(work)
+    clear(work)
+    copy(rows, work)
     for i in range(1, n):
-        add_multiple(x, -taus[i] * dot(x, reflectors[i], i), reflectors[i], i)
-    scale(x, leading_sign(x[:n]), n)
-    copy(work[:1, :n], row)
+        u = vectors(out.reflectors[index, i])[: ceil_div(i, lanes(work))]
+        sums = tuple(broadcast(0, u) for _ in range(_TURNED))
+        for group in range(len(u)):
+            sums = tuple(sums[r] + xs[r, group] * u[group] for r in range(_TURNED))
+        dots, tau = sum_each(sums), out.taus[index, i]
+        factors = tuple(broadcast(tau * dots[r], u) for r in range(_TURNED))
+        for group in range(len(u)):
+            for r in unrolled(_TURNED):
+                xs[r, group] -= factors[r] * u[group]
+    for row in range(len(rows)):
+        scale(work[row], leading_sign(work[row, :n]), n)
+    copy(work[: len(rows), :n], rows)
 
 
-def leading_pairs(matrices: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Return the k largest eigenvalues, descending, and their vectors in rows.
+def leading_pairs(
+    matrices: Tensor, k: int, is_ascending: bool = False, margins: Margins = _NO_MARGINS
+) -> tuple[Tensor, Tensor]:
+    """Return the k largest eigenvalues of (batch, n, n), and their vectors in rows.
 
-    matrices: (batch, n, n), symmetric. One that is not finite gets NaN for its values, and so does
-    one in which they are too close to tell apart.
+    The lower triangle is read. A matrix gets NaN for its values if it is not finite, or if they are
+    too close to tell apart or within the `margins`.
     """
     (batch, n, _), dtype = matrices.shape, matrices.dtype
     size = round_up(n, lane_count(dtype))
     shapes = (size, size), (n,), (k,), (k, n)
-    out = _Results(*(temporary(matrices, batch, *shape) for shape in shapes))
-    work = Scratch(dtype, (4, size))
-    launch(_solve_reduced, matrices, out, work, tridiagonal_scratch(n, k), tasks=batch, cost=n**3)
-    launch(_transform_back, out, work, tasks=batch * k, cost=2 * n * n)
+    out = _Results(*(temporary(matrices, batch, *shape) for shape in shapes), is_ascending)
+    work, small = Scratch(dtype, (_TURNED, size)), tridiagonal_scratch(n, k)
+    cost = n * (n * n + 500 * k)
+    launch(_solve_reduced, matrices, out, margins, work, small, tasks=batch, cost=cost)
+    launch(_transform_back, out, work, tasks=batch * ceil_div(k, _TURNED), cost=_TURNED * n * n)
     return out.values, out.rows
+
+
+def eigh(matrices: Tensor, is_rough: bool) -> tuple[Tensor, Tensor]:
+    """All pairs of float32 matrices, as `solver.eigh` gives them, or NaN if they need more care."""
+    apart = REPEATED * torch.finfo(matrices.dtype).eps if is_rough else 0.0
+    values, rows = leading_pairs(matrices, matrices.shape[1], True, Margins(_SMALLEST, apart))
+    return values, rows.mT
