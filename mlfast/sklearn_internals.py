@@ -46,6 +46,12 @@ class Estimator(BaseEstimator):
         else:
             validate_data(self, X, skip_check_array=True)
 
+    def _check_features(self, X: Any) -> None:
+        """Require those that were noted."""
+        has_names = "feature_names_in_" in vars(self)
+        if has_names or type(X) is not np.ndarray or X.shape[1:] != (self.n_features_in_,):
+            validate_data(self, X, reset=False, skip_check_array=True)
+
     @classmethod
     @functools.cache
     def _get_param_names(cls) -> list[str]:  # every fit asks, and reading a signature is slow

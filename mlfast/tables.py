@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import scipy.sparse
@@ -112,8 +112,11 @@ class Table:
 
     def require_finite(self, summary: Tensor) -> None:
         """Raise if `summary`, into which every value has gone, is not finite."""
-        if math.isfinite(summary.sum().item()) or summary.isfinite().all():  # a sum can overflow
-            return
+        if not (math.isfinite(summary.sum().item()) or summary.isfinite().all()):  # sums overflow
+            self.refuse()
+
+    def refuse(self) -> NoReturn:
+        """Say why something that was computed from all values is not finite."""
         first_row = 0
         for block in () if self.is_sparse else self.blocks():
             check_finite("X", block.detach(), first_row)

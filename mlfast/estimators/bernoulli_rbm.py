@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from sklearn import neural_network
-from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
+from sklearn.utils.validation import check_is_fitted, check_random_state
 from torch import Tensor
 
 from mlfast import ops
@@ -126,7 +126,7 @@ class BernoulliRBM(Transformer):
         table = Table(X)
         for rows in table.blocks():
             table.require_finite(rows.detach())
-        validate_data(self, X, reset=False, skip_check_array=True)
+        self._check_features(X)
         return table
 
     def _training_table(self, X: Any) -> Table:
@@ -138,19 +138,14 @@ class BernoulliRBM(Transformer):
     def _read_for_training(self, X: Any, is_first: bool) -> Table:
         self._check_parameters()
         table = self._training_table(X)
-        validate_data(self, X, reset=is_first, skip_check_array=True)
+        (self._note_features if is_first else self._check_features)(X)
         if is_first:
             self.random_state_ = check_random_state(self.random_state)
-            weight = torch.from_numpy(
-                self.random_state_.normal(0, INITIAL_SPREAD, (table.d, self.n_components))
-            )
-            self._store(
-                table.dtype,
-                weight,
-                torch.zeros(table.d),
-                torch.zeros(self.n_components),
-                torch.zeros(self.batch_size, table.d),
-                torch.zeros(self.batch_size, self.n_components),
+            sizes, dtype = (table.d, self.n_components), f"float{8 * table.dtype.itemsize}"
+            self.components_ = self.random_state_.normal(0, INITIAL_SPREAD, sizes).astype(dtype).T
+            self.intercept_visible_, self.intercept_hidden_ = (np.zeros(n, dtype) for n in sizes)
+            self.v_samples_, self.h_samples_ = (
+                np.zeros((self.batch_size, n), dtype) for n in sizes
             )
         return table
 

@@ -155,19 +155,28 @@ def _of_sparse(table: Table) -> Moments:
     return _summed(table.n, origin, offset, covariance, 0, table.dtype)._replace(rounding=rounding)
 
 
+@np.errstate(all="ignore")
+def _of_small(table: Table) -> Moments:
+    origin, offset, rows = centred(table)
+    covariance = rows.T @ rows / table.n
+    rounding, factor = EPS64 * covariance.diagonal(), np.empty((0, table.d))
+    if not rounding.max() <= EPS64 * torch.finfo(table.dtype).max:
+        table.refuse()
+    parts = map(torch.from_numpy, (origin, offset, covariance, factor, rounding))
+    return Moments(table.n, *parts, table.d, table.dtype)  # type: ignore[call-arg, arg-type]
+
+
 def measure(table: Table) -> Moments:
     """Read a table once, and sum its products. Raises if it is not finite."""
+    if is_in_memory(table) and table.n * table.d * (table.d + 16) <= _SMALL_TABLE:
+        return _of_small(table)
     if table.is_sparse:
         result = _of_sparse(table)
-    elif is_in_memory(table) and table.n * table.d * (table.d + 16) <= _SMALL_TABLE:
-        origin, offset, rows = centred(table)
-        covariance = (rows.T @ rows).div_(table.n)
-        result = _summed(table.n, origin, offset, covariance, EPS64, table.dtype)
     elif (whole := table.in_place()) is not None:
         result = _of_block(whole, table.dtype)
     else:
         result = of_blocks(table.blocks(multiple=4 * table.d), table.dtype)
-    table.require_finite(result.covariance.diagonal().to(table.dtype))
+    table.require_finite(result.covariance.diagonal())
     return result
 
 

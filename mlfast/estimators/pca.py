@@ -368,7 +368,7 @@ class PCA(Transformer):
 
     def _read(self, X: Any, accept_sparse: bool = True) -> Table:
         table = Table(X, accept_sparse=accept_sparse)
-        validate_data(self, X, reset=False, skip_check_array=True)
+        self._check_features(X)
         return table
 
     def transform(self, X: Any) -> Any:

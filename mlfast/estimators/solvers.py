@@ -16,12 +16,12 @@ from mlfast.estimators import krylov
 from mlfast.estimators.centred import centred_blocks
 from mlfast.estimators.few_pairs import few_pairs
 from mlfast.estimators.moments import Moments, scale_of
-from mlfast.estimators.small_tables import centred, is_in_memory
+from mlfast.estimators.small_tables import centred, is_in_memory, tiny_pairs
 from mlfast.estimators.solution import Columns, Solution
 from mlfast.ops.checks import check_fits
 from mlfast.ops.columns.summary import Summary, summarise
 from mlfast.ops.covariance import Observations
-from mlfast.ops.pca import leading_pairs, through_gram_matrix
+from mlfast.ops.pca import through_gram_matrix
 from mlfast.ops.resolution import ERROR_IN_EPS, graded_svd, squares_error
 from mlfast.ops.signs import leading_signs, review
 from mlfast.tables import Table
@@ -29,6 +29,7 @@ from mlfast.tables import Table
 _AFFORDABLE_SVD = 1 << 24  # n² d
 _GRAM_RANGE = 1e-4  # a variance this far below the first keeps twelve digits
 _CANCELS = 1e-5  # a remainder this small beside the whole is measured, and not subtracted
+_TINY_MATRIX = 24  # which LAPACK solves before a kernel has started
 _SMALL_MATRIX = 256  # up to this side, float64 takes hardly longer than float32
 DEFAULT_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}
 
@@ -50,12 +51,17 @@ def _of_root(root: Tensor, divisor: float, columns: Columns) -> Solution:
     return Solution(components * leading_signs(components), variances, columns)
 
 
+def _solve(matrix: Tensor, k: int, tolerance: float) -> tuple[Tensor, Tensor]:
+    is_tiny = matrix.shape[0] <= _TINY_MATRIX and matrix.is_cpu and matrix.dtype == torch.float64
+    return tiny_pairs(matrix, k) if is_tiny else few_pairs(matrix, k, tolerance)
+
+
 def _pairs(matrix: Tensor, k: int, tolerance: float) -> tuple[Tensor, Tensor]:
     """`few_pairs` of a covariance. Constant columns are left out, where that is worth a copy."""
     diagonal = matrix.diagonal()
     d, count = diagonal.numel(), diagonal.tolist().count(0)
     if count in (0, d) or (k < d and 32 * count < d):
-        return few_pairs(matrix, k, tolerance)
+        return _solve(matrix, k, tolerance)
     varying, constant = (diagonal == 0).argsort(stable=True).split((d - count, count))
     found = min(k, d - count)
     values, rows = few_pairs(matrix[varying].index_select(1, varying), found, tolerance)
@@ -123,11 +129,11 @@ def _by_gram_matrix(
 
 def _of_small_gram_matrix(table: Table, k: int, standardize: bool) -> Iterator[Solution]:
     """In float64, and only if that keeps nearly as many digits as an SVD."""
-    origin, offset, rows = centred(table)
+    origin, offset, rows = map(torch.from_numpy, centred(table))
     table.require_finite((biased := rows.square().mean(0)).to(table.dtype))
     columns = _columns(table.n, origin + offset, biased, standardize, table.dtype)
     rows = rows if columns.scale is None else rows.div_(columns.scale)
-    squares, mixtures = leading_pairs(rows @ rows.T, k)
+    squares, mixtures = _solve(rows @ rows.T, k, 0.0)
     variances = (squares / (table.n - 1)).tolist()
     rest = columns.total() - math.fsum(variances)
     if min(variances[-1], rest if k < table.n - 1 else math.inf) > _GRAM_RANGE * variances[0]:

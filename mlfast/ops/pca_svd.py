@@ -22,7 +22,8 @@ def orthonormal_rows(directions: Tensor) -> Tensor:
         basis, triangle = torch.linalg.qr(directions.detach().mT)
         directions = directions + basis.mT * (triangle.diagonal(0, -2, -1) == 0)[..., None]
     components = torch.linalg.qr(directions.mT).Q.mT
-    return (components * leading_signs(components)).contiguous()
+    squares = components.detach().square().sum(-1, keepdim=True)  # LAPACK's long sums lose digits
+    return (components * (leading_signs(components) * squares.rsqrt())).contiguous()
 
 
 def moving_pairs(

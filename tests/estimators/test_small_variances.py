@@ -87,7 +87,7 @@ def test_stream_that_turns_uneven_and_is_saved_halfway(precision, tmp_path):
 
 
 def test_rows_fitted_for_fewer_components_are_not_trusted_for_more():
-    X = low_rank(200, 6, np.float32, rank=2) / [1, 1, 1, 1e6, 1, 1]
+    X = low_rank(5000, 6, np.float32, rank=2) / [1, 1, 1, 1e6, 1, 1]
     X = (X + np.random.default_rng(1).normal(size=X.shape) * [300, 1, 1, 1, 1, 1]).astype("f4")
     with pytest.raises(ValueError, match="fitted with a smaller n_components"):
         PCA(5).merge(PCA(1).fit(X)).transform(X)

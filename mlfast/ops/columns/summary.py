@@ -15,7 +15,7 @@ from mlfast.ops.precision import working_dtype
 WIDE_INTEGERS = torch.int32, torch.int64  # which count as float64, without a copy
 COLUMN_DTYPES = torch.float32, torch.float64, *WIDE_INTEGERS
 
-_KERNEL_WINS_FROM = 1 << 14  # values
+_KERNEL_WINS_FROM, _RECORDING_WINS_FROM = 1 << 14, 1 << 10  # values
 _LONGEST_ROW = 512  # whose running extremes stay in L1
 _FEWEST_ROWS = 512
 _EPS = torch.finfo(torch.float64).eps
@@ -94,7 +94,9 @@ def _of_bytes(images: Tensor) -> Summary:
 
 @planned
 def _summarise(x: Tensor) -> Plan:
-    if not choose_kernel("summarise", x, wins=x.numel() >= _KERNEL_WINS_FROM, dtypes=COLUMN_DTYPES):
+    if not choose_kernel(
+        "summarise", x, wins=x.numel() >= _RECORDING_WINS_FROM, dtypes=COLUMN_DTYPES
+    ):
         rows = max(_BLOCK_VALUES // x.shape[1], 1)
         return lambda x: functools.reduce(Summary.merged, map(_reference, x.split(rows)))
     from mlfast.kernels.cpu.columns.summary import summarise_columns
