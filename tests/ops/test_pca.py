@@ -26,7 +26,7 @@ def test_constant_column_changes_nothing(backend):
 def test_wide_data_goes_through_the_gram_matrix():
     x = torch.randn(100, 200_000)  # its covariance would take 160 GB
     components, variances, mean = ops.pca(x, 2)
-    assert_near(((x - mean).double() @ components.double().T).var(0), variances)
+    assert_near(variances, ((x - mean).double() @ components.double().T).var(0))
 
 
 def test_components_beyond_the_rank_are_orthonormal(backend):

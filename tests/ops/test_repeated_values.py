@@ -9,6 +9,7 @@ import torch
 import mlfast
 from mlfast import ops
 from tests.accuracy import assert_near
+from tests.backends import on_backend
 
 # Each has the eigenvalue 1 twice or more, where the logarithm is exactly 0.
 REGULAR = {
@@ -96,6 +97,17 @@ def test_only_tied_vectors_that_autograd_follows_are_roughened(dtype, backend):
     followed = ops.eigh(matrices.requires_grad_()).eigenvectors
     assert (followed != plain).any(-2).tolist() == [[True, True, False, False], [False] * 4]
     assert (followed - plain).abs().max() <= 5 * torch.finfo(dtype).eps
+
+
+def test_one_large_matrix_whose_values_all_but_repeat():
+    values = torch.arange(1.0, 31)
+    values[1] = values[0].nextafter(values[1])
+    matrix, weights = values.diag(), torch.zeros(1, 30, 30)
+    weights[0, 0, 1] = 1
+    with on_backend("numba") as names:
+        found = gradients(logarithm_by_hand, matrix, weights)
+    assert "roughen_rows" in names
+    assert_right_or_nan(found, gradients(ops.logm, matrix.double(), weights))
 
 
 def forward_modes(function, matrix, direction):

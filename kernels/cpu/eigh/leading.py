@@ -8,7 +8,6 @@ pairs of the tridiagonal matrix.
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import jit
@@ -16,6 +15,7 @@ from mlfast.kernels.cpu.compiler.unroll import unrolled
 from mlfast.kernels.cpu.copy import clear, copy
 from mlfast.kernels.cpu.eigh.bisection import Tridiagonal, largest_pairs, tridiagonal_scratch
 from mlfast.kernels.cpu.eigh.lines import add_multiple, dot, leading_sign, scale
+from mlfast.kernels.cpu.eigh.ties import roughen_rows
 from mlfast.kernels.cpu.eigh.tridiagonal import reflector
 from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
@@ -33,21 +33,10 @@ from mlfast.kernels.cpu.simd import (
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, vectors
-from mlfast.kernels.eigh_ties import REPEATED
 
 _ROWS = 2  # in one pass over the vectors; more would spill registers
 _TURNED = 4  # vectors that share each load of a reflector, and hide each other's sums
 _SMALLEST = 1e-11  # of the largest eigenvalue: bisection leaves one of this size five digits
-
-
-class Margins(NamedTuple):
-    """How far the values must lie, as a share of the largest."""
-
-    from_zero: float
-    apart: float
-
-
-_NO_MARGINS = Margins(0.0, 0.0)
 
 
 class _Results(NamedTuple):
@@ -139,24 +128,16 @@ def _reduce(a: View, diagonal: View, couplings: View, taus: View, work: View) ->
 
 
 @jit
-def _are_clear(values: View, margins: Margins) -> bool:
-    largest = abs(values[0]) + abs(values[len(values) - 1])
-    is_clear = True
-    for i in range(len(values)):
-        is_clear &= abs(values[i]) >= margins.from_zero * largest
-        is_clear &= i == 0 or abs(values[i - 1] - values[i]) >= margins.apart * largest
-    return is_clear
-
-
-@jit
 def _solve_reduced(
-    index: int, matrices: View, out: _Results, margins: Margins, work: View, small: Tridiagonal
+    index: int, matrices: View, out: _Results, smallest: float, work: View, small: Tridiagonal
 ) -> None:
     a, values = out.reflectors[index], out.values[index]
     peak = _load_scaled(matrices[index], a)
     _reduce(a, small.diagonal, small.couplings, out.taus[index], work)
     is_sound = largest_pairs(small, float_format(a).eps)
-    is_sound &= _are_clear(small.values[: len(values)], margins)
+    floor = smallest * (abs(small.values[0]) + abs(small.values[len(values) - 1]))
+    for pair in range(len(values)):
+        is_sound &= abs(small.values[pair]) >= floor
     for pair in range(len(values)):
         place = len(values) - 1 - pair if out.is_ascending else pair
         values[place] = peak * small.values[pair] if is_sound else math.nan
@@ -187,12 +168,12 @@ def _transform_back(task: int, out: _Results, work: View) -> None:
 
 
 def leading_pairs(
-    matrices: Tensor, k: int, is_ascending: bool = False, margins: Margins = _NO_MARGINS
+    matrices: Tensor, k: int, is_ascending: bool = False, smallest: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """Return the k largest eigenvalues of (batch, n, n), and their vectors in rows.
 
     The lower triangle is read. A matrix gets NaN for its values if it is not finite, or if they are
-    too close to tell apart or within the `margins`.
+    too close to tell apart or one is under this `smallest` share of the largest.
     """
     (batch, n, _), dtype = matrices.shape, matrices.dtype
     size = round_up(n, lane_count(dtype))
@@ -200,13 +181,14 @@ def leading_pairs(
     out = _Results(*(temporary(matrices, batch, *shape) for shape in shapes), is_ascending)
     work, small = Scratch(dtype, (_TURNED, size)), tridiagonal_scratch(n, k)
     cost = n * (n * n + 500 * k)
-    launch(_solve_reduced, matrices, out, margins, work, small, tasks=batch, cost=cost)
+    launch(_solve_reduced, matrices, out, smallest, work, small, tasks=batch, cost=cost)
     launch(_transform_back, out, work, tasks=batch * ceil_div(k, _TURNED), cost=_TURNED * n * n)
     return out.values, out.rows
 
 
 def eigh(matrices: Tensor, is_rough: bool) -> tuple[Tensor, Tensor]:
     """All pairs of float32 matrices, as `solver.eigh` gives them, or NaN if they need more care."""
-    apart = REPEATED * torch.finfo(matrices.dtype).eps if is_rough else 0.0
-    values, rows = leading_pairs(matrices, matrices.shape[1], True, Margins(_SMALLEST, apart))
+    values, rows = leading_pairs(matrices, matrices.shape[1], True, _SMALLEST)
+    if is_rough:
+        launch(roughen_rows, values, rows, tasks=len(values), cost=values.shape[1])
     return values, rows.mT

@@ -21,3 +21,16 @@ def roughen(values: View, rows: View, eps: float, are_singular: bool, first_posi
         for j in range(length if to_bits(is_tied) else 0):
             step = eps * roughness(first_position + i * length + j)
             rows[i, j] = where(is_tied, rows[i, j] + step * (ROUGH * rows[i, j] + eps), rows[i, j])
+
+
+@jit
+def roughen_rows(index: int, all_values: View, rows: View) -> None:
+    """`roughen` for one matrix of a batch that is not in lanes. Its values ascend."""
+    values, n, eps = all_values[index], rows.shape[2], float_format(rows).eps
+    lowest, highest = abs(values[0]), abs(values[n - 1])
+    width = REPEATED * eps * (lowest if lowest > highest else highest)
+    for i in range(n):
+        is_tied = i > 0 and values[i] - values[i - 1] <= width
+        if is_tied or (i < n - 1 and values[i + 1] - values[i] <= width):
+            for j in range(n):
+                rows[index, i, j] += eps * roughness(i * n + j) * (ROUGH * rows[index, i, j] + eps)
