@@ -76,8 +76,13 @@ def print_peaks():
 
 
 def print_memory():
-    (eager,), (frozen,) = (_in_new_process(serving_memory, flag) for flag in (False, True))
-    print(f"Serving ResNet-18 takes {(frozen - eager) / 1e6:.0f} MB more than in eager torch.")
+    (eager,) = _in_new_process(serving_memory, False)
+    with tempfile.TemporaryDirectory() as cache:
+        (cold,), (warm,) = (
+            _in_new_process(serving_memory, True, NUMBA_CACHE_DIR=cache) for _ in range(2)
+        )
+    print(f"Serving ResNet-18 takes {(warm - eager) / 1e6:.0f} MB more than in eager torch,")
+    print(f"and {(cold - eager) / 1e6:.0f} MB more in the process that compiles its kernels.")
 
 
 def print_errors():
