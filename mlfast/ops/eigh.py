@@ -70,6 +70,8 @@ def eigh_with_torch(a: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _differentiable_with_torch(a: Tensor, uses_vectors: bool) -> tuple[Tensor, Tensor]:
+    if a.shape[-1] == 1:  # torch 2.11 fails to compile the general gradient for any batch size
+        return (a + 0 * a)[..., 0], 1 + 0 * a  # NaN if it is not finite
     if is_transformed() or not is_readily_finite(a):
         return with_derivatives(a, *eigh_with_torch(a.detach()), uses_vectors)
     # Where no eigenvalues are close, torch's own derivatives are right, and take less Python.

@@ -205,15 +205,13 @@ def gradient(
     """The gradient with respect to the matrix."""
     if d_values is None and d_vectors is None:
         return None
-    # torch 2.11 compiles a product of 1 x 1 matrices to a view that fails.
-    times = torch.mul if values.shape[-1] == 1 else torch.matmul
     with full_precision(values):
         if d_vectors is None:
-            result = times(vectors * d_values[..., None, :], vectors.mT)  # type: ignore[index]
+            result = vectors * d_values[..., None, :] @ vectors.mT  # type: ignore[index]
         else:
-            inner = _rotations(times(vectors.mT, d_vectors), values, vectors, d_values)
+            inner = _rotations(vectors.mT @ d_vectors, values, vectors, d_values)
             inner = inner if d_values is None else inner + torch.diag_embed(d_values)
-            result = times(times(vectors, inner), vectors.mT)
+            result = vectors @ inner @ vectors.mT
     if torch.is_grad_enabled():
         return without_second_derivative_at_ties(result, values, rounding_errors(values, vectors))
     return result
