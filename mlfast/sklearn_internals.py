@@ -1,6 +1,7 @@
 """The only module that uses scikit-learn's private names, which any of its releases may change."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -35,13 +36,14 @@ class Estimator(BaseEstimator):
         """Returns them."""
         parameters = self.get_params(deep=False)
         is_plain = _ATOMS.issuperset(map(type, parameters.values()))
-        (_check_once if is_plain else _check)(type(self), **parameters)
+        check: Callable[..., None] = _check_once if is_plain else _check
+        check(type(self), **parameters)
         return parameters
 
     def _note_features(self, X: Any) -> None:
         """Set `n_features_in_` and `feature_names_in_`. Looking for names in an array is slow."""
         if type(X) is np.ndarray and X.ndim == 2:
-            vars(self).pop("feature_names_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
             self.n_features_in_ = X.shape[1]
         else:
             validate_data(self, X, skip_check_array=True)

@@ -251,7 +251,9 @@ def _plan_solver(A: Tensor, UPLO: str, wants_vectors: bool) -> Plan:
         if not is_converted_back:
             return results
         results = tuple(result.to(A.dtype) for result in results)
-        return (results[0], roughened(*results)) if is_rough else results  # rounding smoothed them
+        if is_rough:  # the rounding smoothed them
+            return results[0], roughened(results[0], results[1])
+        return results
 
     return plan
 

@@ -24,8 +24,10 @@ _LOSSES_OF_PAIRS = (
 # These broadcast too, but their results do not show it.
 _REDUCING = (F.gaussian_nll_loss, F.cosine_similarity, F.pairwise_distance, torch.dist, Tensor.dist)
 _TAKING_ONLY_A_FORM = Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as  # of the second
-_SELECTING = Tensor.__getitem__, Tensor.index_select, Tensor.masked_select, Tensor.narrow
-_SELECTING += torch.index_select, torch.masked_select, torch.narrow
+_SELECTING = (
+    *(Tensor.__getitem__, Tensor.index_select, Tensor.masked_select, Tensor.narrow),
+    *(torch.index_select, torch.masked_select, torch.narrow),
+)
 _LEAVING = Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.item
 _RETURNING = torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor
 

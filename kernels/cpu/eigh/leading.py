@@ -178,12 +178,13 @@ def leading_pairs(
     (batch, n, _), dtype = matrices.shape, matrices.dtype
     size = round_up(n, lane_count(dtype))
     shapes = (size, size), (n,), (k,), (k, n)
-    out = _Results(*(temporary(matrices, batch, *shape) for shape in shapes), is_ascending)
+    reflectors, taus, values, rows = (temporary(matrices, batch, *shape) for shape in shapes)
+    out = _Results(reflectors, taus, values, rows, is_ascending)
     work, small = Scratch(dtype, (_TURNED, size)), tridiagonal_scratch(n, k)
     cost = n * (n * n + 500 * k)
     launch(_solve_reduced, matrices, out, smallest, work, small, tasks=batch, cost=cost)
     launch(_transform_back, out, work, tasks=batch * ceil_div(k, _TURNED), cost=_TURNED * n * n)
-    return out.values, out.rows
+    return values, rows
 
 
 def eigh(matrices: Tensor, is_rough: bool) -> tuple[Tensor, Tensor]:
