@@ -141,7 +141,7 @@ def _check(x: Tensor, k: int, queries: Tensor | None, metric: str) -> None:
         check_same_dtype("x", x, queries=queries)
     if metric not in METRICS:
         raise ValueError(f"metric must be one of {METRICS}, got {metric!r}")
-    available, rows = x.shape[-2] - (queries is None), "other rows" if queries is None else "rows"
+    available, rows = (x.shape[-2] - 1, "other rows") if queries is None else (x.shape[-2], "rows")
     if check_count("k", k, 1) > available:
         raise ValueError(f"k must be at most the {max(available, 0)} {rows} of x, got {k}")
 
