@@ -10,6 +10,7 @@ from mlfast.kernels.cpu.embedding.descent import Descent
 from mlfast.kernels.cpu.embedding.edges import Edges
 from mlfast.kernels.cpu.embedding.sampling import Forces, Layout
 from mlfast.kernels.cpu.embedding.tournament import WHOLE_SHARE, deal
+from tests.backends import launches
 from tests.guard_pages import guard_pages
 
 pytestmark = pytest.mark.kernel
@@ -51,6 +52,18 @@ def test_divergence_and_gradient(n, dimensions):
             assert descent.divergence(angle) == pytest.approx(divergence.item(), abs=tolerance)
             error = np.linalg.norm(descent.gradient() - gradient)
             assert error <= tolerance * np.linalg.norm(gradient) + 1e-5
+
+
+@pytest.mark.parametrize(("rate", "is_stirred"), [(0, False), (1e7, True)])
+def test_the_tree_is_sorted_again_when_points_leave_their_leaves(rate, is_stirred):
+    p = scipy.sparse.random_array((500, 500), density=0.02, format="csr", rng=0)
+    descent = Descent(Edges.of((p + p.T) / (2 * p.sum())), torch.randn(500, 2).numpy(), 0.5)
+    descent.restart(12, rate)
+    with launches() as names:
+        descent.advance(1)
+        once = names.count("_split_node")
+        descent.advance(5)
+    assert (names.count("_split_node") > 2 * once) == is_stirred
 
 
 @pytest.mark.parametrize("n", [5, 9000])

@@ -36,7 +36,8 @@ from mlfast.kernels.cpu.simd import Vector, broadcast, lane_numbers, maximum, su
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, prefetch
 
-STEPS_PER_SORT = 10  # of the tree
+STEPS_PER_SORT = 10  # of the tree, at most
+_MOST_SWELLING = 1.5  # of its leaves, which would come to overlap and make all pairs near
 _MOMENTUM = 0.8
 _GAIN_RISE, _GAIN_DECAY, _LEAST_GAIN = 0.2, 0.8, 0.01
 _LONGEST_STEP = 5.0  # along each axis, so that no point is flung out of the picture
@@ -119,6 +120,8 @@ class Descent:
         self._matrices = _Motion(*flat[:, : n * width].view(5, n, width))
         self._tree, self._keys = new_tree(n, width), torch.from_numpy(np.empty(n, np.int64))
         self._sums, self.positions = new_sums(self._tree), start
+        self._leaf_squares = self._tree.sizes.numpy()[len(self._tree.spans) // 2 :]
+        self._sort = Recording(self._sort_tree)
 
     @property
     def positions(self) -> np.ndarray:
@@ -131,7 +134,6 @@ class Descent:
 
     def _repel(self, angle: float) -> None:
         points, _, pushes, *_ = self._matrices
-        refit(self._tree, points)
         repel(self._tree, points, self._freedom, angle, pushes, self._sums)
 
     def _attract(self) -> None:
@@ -143,25 +145,32 @@ class Descent:
         """Come to rest, and take further steps with these settings."""
         self._motion.velocities.zero_()
         self._motion.gains.fill_(1)
-        self._settings = float(exaggeration), float(learning_rate) * self._slope
-        self._recordings = dict[int, Recording]()
+        rate = float(learning_rate) * self._slope
+        self._step = Recording(self._take_step, float(exaggeration), rate)
 
-    def _take_steps(self, count: int) -> None:
-        tasks, cost = (
-            ceil_div(len(self._motion.points), LANES * _VECTORS_PER_TASK),
-            40 * _VECTORS_PER_TASK,
-        )
+    def _sort_tree(self) -> None:
         sort_points(self._tree, self._matrices.points, self._keys)
-        for _ in range(count):
-            self._repel(self.angle)
-            self._attract()
-            launch(_move, self._motion, self._sums, *self._settings, tasks=tasks, cost=cost)
+        refit(self._tree, self._matrices.points)
+
+    def _take_step(self, exaggeration: float, rate: float) -> None:
+        tasks = ceil_div(len(self._motion.points), LANES * _VECTORS_PER_TASK)
+        self._repel(self.angle)
+        self._attract()
+        arguments = self._motion, self._sums, exaggeration, rate
+        launch(_move, *arguments, tasks=tasks, cost=40 * _VECTORS_PER_TASK)
+        refit(self._tree, self._matrices.points)
+
+    def _leaf_sides(self) -> float:
+        return float(np.sqrt(self._leaf_squares).sum())
 
     def advance(self, steps: int) -> None:
-        """Take at most `STEPS_PER_SORT` steps, without returning to Python between them."""
-        if steps not in self._recordings:
-            self._recordings[steps] = Recording(self._take_steps, steps)
-        self._recordings[steps]()
+        """The tree is sorted first, and again whenever the points have left their leaves."""
+        tight = 0.0
+        for step in range(steps):
+            if step == 0 or self._leaf_sides() > _MOST_SWELLING * tight:
+                self._sort()
+                tight = self._leaf_sides()
+            self._step()
 
     def _normaliser(self) -> float:
         return max(float(self._sums.numpy().sum()), _TINY)
@@ -175,6 +184,7 @@ class Descent:
         """Kullback and Leibler's, with Z summed at this angle."""
         points, tasks = self._matrices.points, self._edges.tasks(20)
         width, sums = Constant(points.shape[1]), self._sums.new_empty(tasks["tasks"])
+        refit(self._tree, points)
         self._repel(angle)
         self._attract()
         launch(_diverge_rows, self._edges, points, width, (self._freedom + 1) / 2, sums, **tasks)
