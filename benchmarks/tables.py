@@ -12,6 +12,7 @@ _COLUMNS = {
     "Against bfloat16": "---:",
     "Of peak": "---:",
     "Memory, ours / peer's": "---:",
+    "Quality, ours / peer's": "---",
 }
 
 
@@ -51,12 +52,13 @@ def _row(result, peak):
         f"{result['flops'] / ours / peak:.0%}" if result["flops"] else "",
         " / ".join(f"{max(result['memory'][name], 0) / 2**20:.0f}" for name in (OURS, peer))
         + " MiB",
+        result.get("quality") or "",
     )
 
 
 def _table(results, peak):
     rows = [_row(result, peak) for result in results]
-    rows += [(name, "", "", *_speed_ups(members), "", "") for name, members, _ in _means(results)]
+    rows += [(name, "", "", *_speed_ups(members), "", "", "") for name, members, _ in _means(results)]
     columns = zip(_COLUMNS, _COLUMNS.values(), *rows, strict=True)
     filled = [column for column in columns if any(column[2:])]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*filled, strict=True))
