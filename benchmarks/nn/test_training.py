@@ -60,7 +60,8 @@ def eager_peers(name):
 def test_back_end(benchmark, name):
     (model, x), (moved, pixels), contenders = eager_peers(name)
     contenders[OURS] = step(torch.compile(copy.deepcopy(model), backend="mlfast"), x)
-    contenders["compiled"] = step(torch.compile(copy.deepcopy(moved)), pixels)
+    same_dropout = {"fallback_random": True}  # or the results could not be compared
+    contenders["compiled"] = step(torch.compile(copy.deepcopy(moved), options=same_dropout), pixels)
     goals = {"target": TARGETS.get(name, 1.25), "mean": ("back end, training", 1.7)}
     race(benchmark, "network training", f"back end, {name}", contenders, agree, **goals, **_METHOD)
 
