@@ -20,7 +20,6 @@ from mlfast.kernels.cpu.target import CPU_NAME, VECTOR_BITS
 
 #: The README's chart: a label for each of some rows.
 HEADLINES = {
-    "3×3 conv + ReLU, forward and backward": "conv training, set A, geometric mean",
     "ResNet-18 training step": "fused ResNet-18 training step, batch 8",
     **{
         f"{name} inference, batch {batch}": f"frozen {name}, batch {batch}"
@@ -31,6 +30,9 @@ HEADLINES = {
         f"11 networks, batch {batch}, mean": f"frozen networks, batch {batch}, geometric mean"
         for batch in (1, 8)
     },
+    "training 11 networks, mean": "back end, training, geometric mean",
+    "UMAP of MNIST": "UMAP, 60,000 rows",
+    "t-SNE of MNIST": "t-SNE, 60,000 rows",
     "eigh, 10,000 matrices of 16×16": "eigh, 10,000 × 16²",
     "PCA of MNIST": "PCA(50).fit, MNIST as float32",
     "Gibbs sampling, 784×256": "gibbs, 784×256, 1,024 chains × 50",

@@ -58,7 +58,9 @@ def _row(result, peak):
 
 def _table(results, peak):
     rows = [_row(result, peak) for result in results]
-    rows += [(name, "", "", *_speed_ups(members), "", "", "") for name, members, _ in _means(results)]
+    rows += [
+        (name, "", "", *_speed_ups(members), "", "", "") for name, members, _ in _means(results)
+    ]
     columns = zip(_COLUMNS, _COLUMNS.values(), *rows, strict=True)
     filled = [column for column in columns if any(column[2:])]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in zip(*filled, strict=True))
