@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from mlfast.graph.reading import example
 from mlfast.graph.weights import Pin, Weights, whereabouts
 from mlfast.kernels.forking import preparing
-from mlfast.ops.dispatch.internals import was_written
+from mlfast.ops.dispatch.internals import has_aliases, was_written
 from mlfast.ops.dispatch.registry import needs_gradient
 
 
@@ -49,8 +49,9 @@ class Derived:
             return twin.value
         generator = torch.get_rng_state()
         with torch.inference_mode(False):
-            value = self._recipe(*sources)
             pins = [self._weights.pin(source) for source in sources]
+            value = self._recipe(*sources)
+            value = value.clone() if has_aliases(value) else value  # a view could not be pinned
             if all(pins) and value.is_cpu and torch.equal(generator, torch.get_rng_state()):
                 self._kept = self._weights.derived[key] = _Kept(whereabouts(sources), pins, value)
         return value

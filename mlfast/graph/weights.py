@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mlfast.ops.dispatch.internals import copy_on_write, storage_address
+from mlfast.ops.dispatch.internals import copy_on_write, has_aliases, storage_address
 
 
 def whereabouts(tensors: Sequence[Tensor]) -> Hashable:
@@ -50,13 +50,16 @@ class Weights:
         return Weights, ()
 
     def pin(self, weight: Tensor) -> Pin | None:
-        """None if writes could go unseen: NumPy, a file or another process shares its memory."""
+        """None if writes could go unseen, as something may have its address already.
+
+        Whatever asks for that address later moves the weight, like a write.
+        """
         if type(weight.data) is not Tensor or not weight.is_cpu or weight.numel() == 0:
             return None
         storage = weight.untyped_storage()
         if not storage.resizable() or storage.is_shared():
             return None
         key = whereabouts([weight]), weight.storage_offset(), weight.stride(), weight.dtype
-        if (pin := self._pins.get(key)) is None:
+        if (pin := self._pins.get(key)) is None and not has_aliases(weight):
             pin = self._pins[key] = Pin(weight)
         return pin

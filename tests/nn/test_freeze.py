@@ -239,10 +239,13 @@ def test_every_change_is_seen(name):
     assert not torch.equal(frozen(x), before)
 
 
-def test_writes_to_memory_that_was_shared_before_the_first_call_are_seen():
+@pytest.mark.parametrize(
+    "share", [lambda w: w.detach().numpy(), lambda w: torch.from_dlpack(w.detach())]
+)
+def test_writes_to_memory_that_was_shared_before_the_first_call_are_seen(share):
     model, x = small(), images()
     frozen = freeze(model)
-    arrays = [network[0].weight.detach().numpy() for network in (frozen, model)]
+    arrays = [share(network[0].weight) for network in (frozen, model)]
     frozen(x)
     for array in arrays:
         array[:] *= 2

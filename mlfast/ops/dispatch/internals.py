@@ -120,6 +120,16 @@ copy_on_write = torch._lazy_clone
 storage_address = torch._C._data_address  # type: ignore[attr-defined]
 
 
+def _count_holders(tensor: Tensor) -> tuple[int, int]:
+    storage = tensor.untyped_storage()
+    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether anything else holds this tensor or its memory, such as a view or a DLPack capsule."""
+    return _count_holders(tensor) != _count_holders(torch.empty(1, device="cpu"))
+
+
 def layout_check(tensors: Sequence[Tensor]) -> Callable[[], bool]:
     """A quick test that they keep their types, sizes and strides, and the thread its modes."""
     guards: Any = torch._C._dynamo.guards
