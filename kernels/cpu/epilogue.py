@@ -151,7 +151,7 @@ def is_light(finish: Finish) -> bool:
 def split_off_light(finish: Finish) -> tuple[Finish, Finish]:
     """As much as is light, and the rest. Only a `finish` that is all light takes its residual."""
     rest = Finish(finish.scale[:0], finish.bias[:0], finish.activation, finish.merge)
-    identity = Activation(CLAMP, -math.inf, math.inf, 0.0)
+    identity = Activation(CLAMP, -math.inf, math.inf, 0.0)  # type: ignore[arg-type]
     light = Finish(finish.scale, finish.bias, identity, ADD_BEFORE)
     return finish if is_light(finish) else light, rest
 

@@ -25,6 +25,7 @@ _PATCH_IMAGES = 10_000
 _HIDDEN_UNITS, _RBM_UPDATES, _RBM_STEPS, _RBM_LR = 256, 1200, 10, 0.05
 _CHAINS, _CHAIN_STEPS = 512, 200
 _CHANNELS, _HIDDEN, _CLASSES, _MOST_EPOCHS = (32, 64), 128, 10, 30
+_WARM_UP_ROWS = 2000
 _RESNET_WIDTHS, _SERVED_IMAGES = (64, 64, 128, 128, 256, 256, 512, 512), (30, 3, 224, 224)
 
 
@@ -45,13 +46,23 @@ def _timed[Result](work: Callable[..., Result], *args: Any, **kwargs: Any) -> tu
     return work(*args, **kwargs), time.perf_counter() - start
 
 
+def _held_out(labelled: Split) -> tuple[Split, Split]:
+    """Nine tenths of the rows, and the rest."""
+    held, kept = torch.randperm(len(labelled.labels)).tensor_split([len(labelled.labels) // 10])
+    images, labels = labelled
+    return Split(images[kept], labels[kept]), Split(images[held], labels[held])
+
+
 def _warm_up(train: Split) -> None:
     """Use each kernel once, which compiles it or loads it from the cache."""
     mlfast.PCA(_COMPONENTS).fit(train.images.flatten(1))  # whose solver depends on the table
     with mlfast.use_backend("numba"):
         ops.pca(torch.rand(_BATCH, 32, 16), 1)
         RBM(4, 4).fit(torch.rand(2, 4), epochs=1, progress=False)
-        CNN((1, 8, 8), _CHANNELS, 4, 2)(torch.rand(_BATCH, 1, 8, 8)).sum().backward()
+    few = Split(train.images[:_WARM_UP_ROWS], train.labels[:_WARM_UP_ROWS])
+    model = CNN(tuple(few.images.shape[1:]), _CHANNELS, _HIDDEN, _CLASSES)
+    # The algorithms depend on the sizes of the images and of the batches.
+    mlfast.Trainer(model, epochs=1, batch_size=_BATCH, progress=False).fit(*_held_out(few))
 
 
 def _pca(train: Split) -> Iterator[_Row]:
@@ -116,10 +127,7 @@ def _rbm(train: Split, test: Split) -> Iterator[_Row]:
 
 
 def _cnn(labelled: Split, test: Split) -> Iterator[_Row]:
-    held, kept = torch.randperm(len(labelled.labels)).tensor_split([len(labelled.labels) // 10])
-    train, validation = (
-        Split(labelled.images[rows], labelled.labels[rows]) for rows in (kept, held)
-    )
+    train, validation = _held_out(labelled)
     architecture = (tuple(train.images.shape[1:]), _CHANNELS, _HIDDEN, _CLASSES)
     theirs = stock.cnn(*architecture)
     torch.optim.Adam(theirs.parameters())  # the first optimiser imports for a second: time neither

@@ -340,7 +340,7 @@ class PCA(Transformer):
             "scale_": columns.scale,
             "_spreads": np.sqrt(signal),
         }
-        vars(self).update((name, self._stored(value, columns)) for name, value in values.items())
+        self.__dict__.update((name, self._stored(value, columns)) for name, value in values.items())
 
     def _stored(self, value: Tensor | np.ndarray | None, columns: Columns) -> Any:
         """A copy, of the data's kind and dtype."""

@@ -169,6 +169,7 @@ class Replay:
                 if node not in steps.axis_orders:
                     self._sizes[index] = walk.values[node]
             results = tuple(walk.output(x) for x in steps.outputs if x in steps.axis_orders)
+            assert current.recorder is not None
             join_stages(current.recorder, results)
             return results
 

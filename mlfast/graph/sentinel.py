@@ -48,7 +48,7 @@ class TensorSentinel:
         ]
         self._places = self._find_places()
 
-    def _find_places(self) -> list[int]:
+    def _find_places(self) -> list[Any]:
         return [*map(storage_address, self._tensors), *map(Tensor.storage_offset, self._parts)]
 
     def may_have_changed(self) -> bool:

@@ -122,7 +122,7 @@ storage_address = torch._C._data_address  # type: ignore[attr-defined]
 
 def _count_holders(tensor: Tensor) -> tuple[int, int]:
     storage = tensor.untyped_storage()
-    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
+    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)
 
 
 def has_aliases(tensor: Tensor) -> bool:
