@@ -69,6 +69,7 @@ def test_review_map(real_data, tmp_path):
     assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_fine_tuning_and_serving():
     download_or_skip("timm/resnet18.a1_in1k")
     trained, served = figures("fine_tune_and_serve")

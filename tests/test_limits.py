@@ -32,6 +32,7 @@ def test_more_than_two_to_the_31_elements():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_memory_is_flat_over_ten_thousand_calls():
     cases = [(op, *make(op, dtype=torch.float32, grad=True)) for op in OPS]
 

@@ -20,9 +20,9 @@ jobs:
           cache: pip
       - run: .ci/run
 
-  vector-widths:
+  slow-tests:
     runs-on: ubuntu-latest
-    timeout-minutes: 20
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -189,8 +189,13 @@ def test_compiled_and_lazy_models_are_refused(rewrite):
         rewrite(nn.Sequential(nn.LazyConv2d(4, 3)))
 
 
+CONVERTERS = [torch.fx.symbolic_trace]
+if hasattr(torch.jit, "script"):  # torch 2.16 has none
+    CONVERTERS.append(torch.jit.script)
+
+
 @both
-@pytest.mark.parametrize("convert", [torch.jit.script, torch.fx.symbolic_trace])
+@pytest.mark.parametrize("convert", CONVERTERS)
 def test_scripted_and_traced_submodules(rewrite, convert):
     block = convert(nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8)))
     model, x = nn.Sequential(block, nn.Conv2d(8, 8, 3)), images()

@@ -45,6 +45,7 @@ def run_kernel(request, drivers):
         ("thread", "race", "data race"),
     ],
 )
+@pytest.mark.slow
 def test_planted_fault_is_found(drivers, sanitizer, fault, message):
     result = subprocess.run(
         [drivers(sanitizer), fault], capture_output=True, text=True, check=False
