@@ -58,6 +58,7 @@ def _warm_up(train: Split) -> None:
     mlfast.PCA(_COMPONENTS).fit(train.images.flatten(1))  # whose solver depends on the table
     with mlfast.use_backend("numba"):
         ops.pca(torch.rand(_BATCH, 32, 16), 1)
+        ops.linear_relu(torch.rand(_BATCH, _HIDDEN), torch.rand(_HIDDEN, _HIDDEN))
         RBM(4, 4).fit(torch.rand(2, 4), epochs=1, progress=False)
     few = Split(train.images[:_WARM_UP_ROWS], train.labels[:_WARM_UP_ROWS])
     model = CNN(tuple(few.images.shape[1:]), _CHANNELS, _HIDDEN, _CLASSES)
