@@ -82,6 +82,17 @@ def first_calls(result_bytes):
     return Meter(lambda run: functools.partial(turn, run), memory)
 
 
+def fastest_peer(seconds):
+    return min(seconds.keys() - {OURS, BFLOAT16}, key=seconds.get)
+
+
+def record(benchmark, table, work, seconds, memory, **optional):
+    """Store one row for `benchmarks.tables`. `seconds` and `memory` are by contender."""
+    row = {"table": table, "work": work, "seconds": seconds, "memory": memory}
+    absent = dict.fromkeys(("target", "flops", "mean"))
+    benchmark.extra_info.update(row | absent | optional, peer=fastest_peer(seconds))
+
+
 def race(
     benchmark,
     table,
@@ -118,14 +129,5 @@ def race(
 
     benchmark.pedantic(one_round, rounds=rounds)
     seconds = {name: statistics.median(values) for name, values in turns.items()}
-    peer = min(seconds.keys() - {OURS, BFLOAT16}, key=seconds.get)
-    benchmark.extra_info.update(
-        table=table,
-        work=work,
-        target=target,
-        flops=flops,
-        mean=mean,
-        seconds=seconds,
-        peer=peer,
-        memory={name: meter.peak_memory(contenders[name]) for name in (OURS, peer)},
-    )
+    memory = {name: meter.peak_memory(contenders[name]) for name in (OURS, fastest_peer(seconds))}
+    record(benchmark, table, work, seconds, memory, target=target, flops=flops, mean=mean)

@@ -2,7 +2,7 @@
 
 import time
 
-from benchmarks.race import OURS, peak_memory
+from benchmarks.race import OURS, fastest_peer, peak_memory, record
 from mlfast.cli.timing import PAUSE_SECONDS
 
 
@@ -29,16 +29,6 @@ def slow_race(benchmark, table, work, contenders, judge, *, target=None):
     results, seconds, memory = (
         dict(zip(outcomes, column, strict=True)) for column in zip(*outcomes.values(), strict=True)
     )
-    peer = min(seconds.keys() - {OURS}, key=seconds.get)
     qualities = {name: judge(results[OURS], results[name]) for name in results.keys() - {OURS}}
-    benchmark.extra_info.update(
-        table=table,
-        work=work,
-        target=target,
-        flops=None,
-        mean=None,
-        seconds=seconds,
-        peer=peer,
-        memory=memory,
-        quality=qualities[peer],
-    )
+    quality = qualities[fastest_peer(seconds)]
+    record(benchmark, table, work, seconds, memory, target=target, quality=quality)
