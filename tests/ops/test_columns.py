@@ -1,3 +1,4 @@
+import gc
 from unittest import mock
 
 import numpy as np
@@ -189,6 +190,7 @@ def test_maps_refuse_inf(backend, row):
 
 
 def test_a_large_results_memory_is_reused_only_once_all_views_are_gone():
+    gc.collect()  # or an earlier test's result could become the spare block
     x = torch.ones(1 << 21, 4)
     first = affine(x, 0, 2)
     address, view = first.data_ptr(), first.numpy()[-5:]
@@ -197,6 +199,7 @@ def test_a_large_results_memory_is_reused_only_once_all_views_are_gone():
     assert second.data_ptr() != address
     assert (view == 2).all()
     del view
+    other = torch.empty_like(x)  # would get the block from the C library
     third = affine(x, 0, 4)
-    assert third.data_ptr() == address
+    assert third.data_ptr() == address != other.data_ptr()
     assert (second.unique().tolist(), third.unique().tolist()) == ([3], [4])
