@@ -25,7 +25,7 @@ from mlfast.kernels.cpu.conv import choice, passes, staging
 from mlfast.kernels.cpu.conv.strips import Source
 from mlfast.kernels.cpu.recording import Recording, recording_into
 from mlfast.kernels.cpu.target import VECTOR_BITS
-from mlfast.kernels.epilogue import RELU, Epilogue
+from mlfast.kernels.epilogue import RELU, Epilogue, Pool
 from mlfast.ops.conv import cost
 from mlfast.ops.conv.arguments import read_geometry
 from mlfast.ops.conv.cpu import pixels
@@ -73,8 +73,11 @@ def nanoseconds(run):
 
 def our_pass(algorithm, problem, setting, x, weight, out):
     """A recording of one algorithm's pass, ready to call."""
+    pool = Pool.MAX if problem.is_max_pooled and algorithm in choice.GRADIENT else Pool.NONE
+    out = F.max_pool2d(out, 2) if pool else out
     images, rows, columns, filters = pixels(out).shape
-    mask = torch.ones(images * setting.is_masked, rows, columns, filters).byte()
+    shape = images * setting.is_masked, rows, columns, filters
+    mask = 1 << torch.randint(4 if pool else 1, shape, dtype=torch.uint8)
 
     def keep(_, pack):
         with recording_into(None):
@@ -83,7 +86,7 @@ def our_pass(algorithm, problem, setting, x, weight, out):
     def run(x, weight, out, mask, d_weight):
         taps, d_taps = (passes.taps_of(w, problem.groups) for w in (weight, d_weight))
         if algorithm in choice.GRADIENT:
-            gradient = Source(pixels(out), mask, 0)
+            gradient = Source(pixels(out), mask, pool)
             passes.parameter_gradients(problem, pixels(x), gradient, taps, d_taps, None)
         else:
             sink = passes.make_sink(pixels(out), Epilogue(RELU), mask=mask)
@@ -129,6 +132,7 @@ def measure_layer(draw, threads, only):
         return
     is_eager = draw.random() < 0.5
     setting = choice.Setting(*(is_eager and draw.random() < 0.5 for _ in range(2)), is_eager)
+    problem = problem._replace(is_max_pooled=setting.is_masked and min(problem.out_size) > 1)
     layout = torch.contiguous_format if setting.is_planar else torch.channels_last
     shapes = input_shape, weight_shape, (problem.images, weight_shape[0], *problem.out_size)
     tensors = [torch.rand(shape).to(memory_format=layout) for shape in shapes]

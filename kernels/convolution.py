@@ -28,6 +28,7 @@ class Problem(NamedTuple):
     dilation: Pair = (1, 1)
     is_mirrored: bool = False  # the kernel is applied back to front
     is_gradient: bool = False  # its inputs are gradients, where any range of sizes is normal
+    is_max_pooled: bool = False  # known for the weight's gradient: 2 x 2 max pooling follows
 
     @property
     def taps(self) -> int:

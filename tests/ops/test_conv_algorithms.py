@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlfast import ops
-from mlfast.kernels.cpu.conv import choice, depthwise
+from mlfast.kernels.cpu.conv import choice, depthwise, pooled_gradient
 from mlfast.kernels.cpu.conv.winograd import signals
 from mlfast.kernels.cpu.target import lane_count
 from tests.accuracy import ROUNDED_TOLERANCE, assert_identical, assert_near
@@ -34,6 +34,7 @@ WINOGRAD = {"kernel": [(3, 3), (3, 3), (5, 5)], "stride": [1], "dilation": [1]}
 LAYERS = {  # widths are the groups, and each one's channels and filters
     "implicit": ANY,
     "direct": ANY | STRIPS,
+    "pooled": ANY | STRIPS | {"widths": [(1, 1, 6), (1, 6, 17), (1, 70, 67)], "pool": ["max"]},
     "folded": ANY | STRIPS | {"kernel": [(3, 3), (2, 5)], "stride": [1], "widths": [(1, 20, 3)]},
     "signal": STRIPS
     | {"kernel": [(1, 5), (1, 7), (1, 16)], "stride": [1, 2], "padding": [(0, 3)], "pool": [None]},
@@ -66,7 +67,9 @@ def test_matches_float64_with_the_same_bits_on_any_threads(algorithm, data):
     size = (1, 4 * size[1]) if "signal" in algorithm.name else size
     torch.manual_seed(0)
     shape = draw(1, 3), groups * channels, groups * filters, size, kernel
-    sample = samples.conv(*shape, draw(True, False), draw(True, False), **options)
+    # A residual needs the whole gradient of the sums, which then serves the weight too.
+    has_residual = draw(True, False) and algorithm is not pooled_gradient.GRADIENT
+    sample = samples.conv(*shape, draw(True, False), has_residual, **options)
     tensors = leaves({key: draw(*RELAYOUTS)(t.float()) for key, t in sample.tensors.items()})
     exact = leaves(doubled(tensors))
     expected = samples.stock_conv2d_relu(**exact, **options)
@@ -111,6 +114,18 @@ def test_outlier_in_a_signal_reaches_only_the_outputs_that_read_it(outlier, stri
     assert_near(out[..., ~reads_it], clean[..., ~reads_it])
     assert (out[..., reads_it] - clean[..., reads_it]).abs().nan_to_num(99).mean() > 9
     assert not out[..., 150 // stride :].any()
+
+
+@pytest.mark.parametrize("outlier", [math.nan, -math.inf])
+def test_pooled_gradient_is_spoiled_by_an_input_under_no_winner(outlier):
+    images, weight = torch.rand(2, 3, 12, 12), torch.rand(8, 3, 3, 3, requires_grad=True)
+    images[1, 2, 5, 5] = outlier
+    with preferring(pooled_gradient.GRADIENT) as chosen, on_backend("numba"):
+        (ours,) = torch.autograd.grad(ops.conv2d_relu(images, weight, pool="max").sum(), weight)
+    (theirs,) = torch.autograd.grad(F.max_pool2d(F.conv2d(images, weight).relu(), 2).sum(), weight)
+    assert "pooled gradient" in chosen
+    assert ours[:, 2].isnan().all()
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
 
 
 def test_every_kind_of_work_has_a_rate_at_both_widths():

@@ -12,7 +12,14 @@ from typing import NamedTuple
 import torch
 
 from mlfast.kernels.convolution import Problem
-from mlfast.kernels.cpu.conv import depthwise, direct, folded, implicit, implicit_gradient
+from mlfast.kernels.cpu.conv import (
+    depthwise,
+    direct,
+    folded,
+    implicit,
+    implicit_gradient,
+    pooled_gradient,
+)
 from mlfast.kernels.cpu.conv.algorithm import Algorithm, GradientAlgorithm, Work
 from mlfast.kernels.cpu.conv.winograd import forward as winograd
 from mlfast.kernels.cpu.conv.winograd import gradient as winograd_gradient
@@ -37,6 +44,7 @@ GRADIENT = (
     depthwise.GRADIENT,
     winograd_gradient.GRADIENT,
     direct.GRADIENT,
+    pooled_gradient.GRADIENT,
     implicit_gradient.ROUNDED,
     winograd_gradient.ROUNDED,
 )

@@ -6,19 +6,26 @@ results are then shifted into place and added. This serves the input gradient of
 
 from torch import Tensor
 
-from mlfast.kernels.convolution import Problem
+from mlfast.kernels.convolution import Pair, Problem
 from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.conv import direct
 from mlfast.kernels.cpu.conv.algorithm import Algorithm, Work
 from mlfast.kernels.cpu.conv.layer import Buffers, Layer, make_layer, plan_buffers, read_inputs
 from mlfast.kernels.cpu.conv.sink import Sink, finish_strip
-from mlfast.kernels.cpu.conv.strips import STRIP_ROWS, Geometry, Source, fits_strips, locate
+from mlfast.kernels.cpu.conv.strips import (
+    STRIP_ROWS,
+    Geometry,
+    Source,
+    fits_strips,
+    locate,
+    window_corner,
+)
 from mlfast.kernels.cpu.gemm.packing import pack_panels
-from mlfast.kernels.cpu.gemm.tiles import panel_width, tileable
+from mlfast.kernels.cpu.gemm.tiles import SHORT_TILE, panel_width
 from mlfast.kernels.cpu.maps import copy_images
-from mlfast.kernels.cpu.memory import ceil_div, round_up
+from mlfast.kernels.cpu.memory import round_up
 from mlfast.kernels.cpu.recording import temporary
-from mlfast.kernels.cpu.simd import lanes
+from mlfast.kernels.cpu.simd import broadcast
 from mlfast.kernels.cpu.target import lane_count
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import vectors
@@ -27,19 +34,31 @@ _LONGEST_SUM = 1024  # products in one register, beyond which float32 loses digi
 
 
 @jit
-def _folded_strip(index: int, layer: Layer, buffers: Buffers) -> None:
+def _within(start: int, count: int, size: int) -> tuple[int, int]:
+    """Which of `count` inputs from `start` on are no padding, of which a gradient has much."""
+    first = min(max(-start, 0), count)
+    return first, max(min(size - start, count), first)
+
+
+@jit
+def _folded_strip(index: int, layer: Layer, size: Pair, buffers: Buffers) -> None:
     strip, (kernel, stride, padding) = locate(layer.grid, index), layer.geometry
     read_inputs(layer, strip, buffers)
-    one_column, columns = Geometry((kernel[0], 1), stride, padding), strip.columns + kernel[1] - 1
-    direct.convolve(buffers.window, layer.taps, one_column, strip.rows, columns, buffers.sums)
-    channels, sums = layer.sink.out.shape[3], vectors(buffers.sums)
+    (top, left), channels = window_corner(layer.geometry, strip), layer.sink.out.shape[3]
+    first, end = _within(left, strip.columns + kernel[1] - 1, size[1])
     for row in range(strip.rows):
+        highest, lowest = _within(top + row * stride[0], kernel[0], size[0])
+        window, sums = buffers.window[row * stride[0] + highest :, first:], buffers.sums[row]
+        if first < end:
+            one_column, taps = Geometry((lowest - highest, 1), stride, padding), layer.taps
+            direct.convolve(
+                window, taps[:, highest:], one_column, 1, end - first, buffers.sums[row:, first:]
+            )
         for column in range(strip.columns):
-            for group in range(ceil_div(channels, lanes(buffers.sums))):
-                total = sums[row, column, group]
-                for j in range(1, kernel[1]):
-                    total += vectors(buffers.sums[row, column + j, j * channels :])[group]
-                sums[row, column, group] = total
+            total = broadcast(0, vectors(sums))
+            for j in range(max(first - column, 0), min(end - column, kernel[1])):
+                total += vectors(sums[column + j, j * channels :])[0]
+            vectors(sums)[column, 0] = total
     finish_strip(buffers.sums, strip, layer.sink, buffers.staging)
 
 
@@ -57,7 +76,7 @@ def _work(problem: Problem) -> Work:
     folded = problem._replace(
         filters=width * problem.filters,
         channels=round_up(problem.channels, lane_count(problem.dtype)),
-        out_size=(rows, columns + width - 1),
+        out_size=(min(rows, problem.size[0]), min(columns + width - 1, problem.size[1])),
         kernel=(height, 1),
     )
     return direct.FORWARD.work(folded) | {"shifts": problem.pixels * width}
@@ -77,11 +96,11 @@ def _pack(problem: Problem, taps: Tensor) -> Tensor:
 def _run(problem: Problem, source: Source, taps: Tensor, sink: Sink) -> None:
     layer = make_layer(problem, source, taps, sink, STRIP_ROWS)
     (panel_count, _, channels, width), grid = taps.shape, layer.grid
-    columns = tileable(grid.strip_columns + problem.kernel[1] - 1)
+    columns = grid.strip_columns + problem.kernel[1] - 1 + SHORT_TILE  # tiles start anywhere
     filters = (panel_count + 1) * width  # the last column's vector reaches past its filters
     buffers = plan_buffers(taps.dtype, layer.geometry, grid, channels, columns, filters)
     cost = 2 * grid.tile * columns * taps.numel()
-    launch(_folded_strip, layer, buffers, tasks=grid.strips, cost=cost)
+    launch(_folded_strip, layer, problem.size, buffers, tasks=grid.strips, cost=cost)
 
 
 FORWARD = Algorithm("folded", _supports, _work, _pack, _run, is_staged=True)

@@ -14,7 +14,7 @@ from mlfast.kernels.cpu.conv import choice, staging
 from mlfast.kernels.cpu.conv.algorithm import Algorithm
 from mlfast.kernels.cpu.conv.choice import Setting
 from mlfast.kernels.cpu.conv.sink import Sink
-from mlfast.kernels.cpu.conv.strips import NO_POOL, Source
+from mlfast.kernels.cpu.conv.strips import MAX_POOL, NO_POOL, Source
 from mlfast.kernels.cpu.epilogue import absent, make_finish
 from mlfast.kernels.cpu.maps import has_dense_channels, with_dense_channels
 from mlfast.kernels.cpu.norm.moments import channel_moments, moments_of_powers
@@ -138,9 +138,11 @@ def _convolve(
         if is_direct:
             algorithm.run(part, inputs, packed, outputs)
         else:
-            filters = sink.out.shape[3]
-            sums = staging.vector_padded(sink.out, part.images, part.out_size, filters)
-            algorithm.run(part, inputs, packed, make_sink(sums[..., :filters], Epilogue()))
+            sums = staging.vector_padded(sink.out, part.images, part.out_size, sink.out.shape[3])
+            if problem.groups == 1:  # its packed filters fill whole vectors, which store faster
+                part = part._replace(filters=sums.shape[3])
+            written = sums[..., : part.groups * part.filters]
+            algorithm.run(part, inputs, packed, make_sink(written, Epilogue()))
             staging.drain(sums, outputs)
 
 
@@ -189,6 +191,7 @@ def parameter_gradients(
     problem: Problem, inputs: Tensor, source: Source, taps: Tensor, out: Tensor, bias: Tensor | None
 ) -> None:
     """Fill `out`, which is indexed like `taps`, and `bias` if there is one."""
+    problem = problem._replace(is_max_pooled=source.pool == MAX_POOL and len(source.mask) > 0)
     is_planar = not has_dense_channels(source.pixels)
     setting = Setting(is_planar, is_masked=len(source.mask) > 0, packs_weight=True)
     algorithm = choice.cheapest(choice.GRADIENT, problem, setting)

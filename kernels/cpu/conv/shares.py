@@ -72,26 +72,30 @@ def start_task(task: int, job: Shares) -> tuple[int, int, int, View, View]:
 
 
 @jit
+def read_inputs(job: Shares, strip: Strip, group: int, window: View) -> None:
+    """Fill `window` with a group's input channels."""
+    first = group // job.output_groups * window.shape[2]
+    top, left = window_corner(job.geometry, strip)
+    inputs = job.inputs[strip.image, :, :, first : first + window.shape[2]]
+    read_window(inputs, top, left, used_part(window))
+
+
+@jit
+def source_of(job: Shares, group: int) -> Source:
+    """The gradient of a group's output channels."""
+    (pixels, mask, pool), count = job.gradient, job.bias_sums.shape[2]
+    first = group % job.output_groups * count
+    return Source(pixels[:, :, :, first : first + count], mask[:, :, :, first:], pool)
+
+
+@jit
 def read_strip(job: Shares, strip: Strip, group: int, buffers: StripPair, bias_sums: View) -> None:
     """Fill `buffers` with a group's channels, and add the strip's gradient to `bias_sums`."""
-    group_in, group_out = buffers.window.shape[2], buffers.gradient.shape[2]
-    first_in = group // job.output_groups * group_in
-    first_out = group % job.output_groups * group_out
-    top, left = window_corner(job.geometry, strip)
-    read_window(
-        job.inputs[strip.image, :, :, first_in : first_in + group_in],
-        top,
-        left,
-        used_part(buffers.window),
-    )
-
-    pixels, mask, pool = job.gradient
-    source = Source(
-        pixels[:, :, :, first_out : first_out + group_out], mask[:, :, :, first_out:], pool
-    )
+    read_inputs(job, strip, group, buffers.window)
+    source = source_of(job, group)
     read_source(source, strip.image, strip.top, strip.left, buffers.gradient, buffers.staging)
     gradient = panels(buffers.gradient)
-    for panel in range(gradient.shape[2] if first_in == 0 else 0):
+    for panel in range(gradient.shape[2] if group < job.output_groups else 0):
         total = broadcast(0, gradient)
         for row in range(0, len(gradient), 2):
             for column in range(strip.columns):

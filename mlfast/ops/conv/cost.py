@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mlfast.kernels.convolution import Problem, phases
+from mlfast.kernels.epilogue import Pool
 from mlfast.kernels.sizes import ceil_div
 from mlfast.ops.conv.arguments import Geometry
 from mlfast.ops.dispatch.internals import constant_when_compiled
@@ -54,13 +55,13 @@ def kernels_win(
     weight: Sequence[int],
     is_planar: bool,
     is_masked: bool,
-    is_pooled: bool,
+    pool: int,
     for_input: bool,
     for_weight: bool,
 ) -> bool:
     """For a `Geometry`, these shapes of four axes, and the gradients that are needed."""
     geometry = Geometry(*options)
-    problem = geometry.problem(dtype, input, weight)
+    problem = geometry.problem(dtype, input, weight)._replace(is_max_pooled=pool == Pool.MAX)
     if problem.pixels * problem.weights < _FEWEST_PRODUCTS:
         return False
     from mlfast.kernels.cpu.conv import choice
@@ -80,6 +81,6 @@ def kernels_win(
             for part in parts:
                 best = choice.cheapest(algorithms, part, setting)  # type: ignore[type-var]
                 ours += choice.cost(best, part, setting, threads)  # type: ignore[arg-type]
-    for name in (TORCH_POOL, TORCH_UNPOOL)[: is_pooled * (1 + (for_input or for_weight))]:
+    for name in (TORCH_POOL, TORCH_UNPOOL)[: bool(pool) * (1 + (for_input or for_weight))]:
         theirs += choice.nanoseconds(name, pooling_work(problem, setting), threads)
     return _MARGIN * ours < theirs * (_FLOAT64_SLOWDOWN if dtype == torch.float64 else 1)

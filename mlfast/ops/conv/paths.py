@@ -27,6 +27,10 @@ def _as_images(tensor: Tensor, axes: int, rank: int) -> Tensor:
     return tensor if rank == axes + 2 else tensor[None]
 
 
+def _fused_pool(options: Options) -> Pool:
+    return options.pool if options.pool_size == _FUSED_WINDOW else Pool.NONE
+
+
 def _with_kernels(
     input: Tensor,
     weight: Tensor,
@@ -40,7 +44,7 @@ def _with_kernels(
         input, weight = input.to(dtype), weight.to(dtype)
         bias = None if bias is None else bias.to(dtype)
     axes, rank, geometry = options.axes, input.ndim, options.geometry
-    pool = options.pool if options.pool_size == _FUSED_WINDOW else Pool.NONE
+    pool = _fused_pool(options)
     out, _ = fused_convolution(
         _as_images(with_extra_padding(input, options), axes, rank),
         _as_images(weight, axes, axes + 2),
@@ -66,8 +70,8 @@ def _cpu_kernels_win(tensors: Tensors, options: Options) -> bool:
     shapes = image_shape(input, options.axes), image_shape(weight, options.axes)
     is_planar = options.axes == 1 or (input.stride(-3) != 1 and weight.stride(1) != 1)
     needs = needs_gradient(input), needs_gradient(*tensors[1:3])
-    is_pooled = options.pool != Pool.NONE and options.pool_size == _FUSED_WINDOW
-    setting = bool(is_planar), is_pooled or (options.relu and any(needs)), bool(is_pooled)
+    pool = int(_fused_pool(options))
+    setting = bool(is_planar), bool(pool) or (options.relu and any(needs)), pool
     # The compiler passes on only plain tuples, and `index` makes it fix an option's value.
     geometry = tuple(
         tuple(map(operator.index, x)) if isinstance(x, tuple) else operator.index(x)
