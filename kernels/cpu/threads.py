@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.job import Job, Scratch
-from mlfast.kernels.cpu.program import ABSOLUTE, BETWEEN_SIGNALS, Program
-from mlfast.kernels.cpu.recording import current
+from mlfast.kernels.cpu.program import ABSOLUTE, BETWEEN_SIGNALS, Program, zero
+from mlfast.kernels.cpu.recording import current, temporary
 from mlfast.kernels.cpu.team import COUNTER_WORDS, OWN_WORDS, Team
+from mlfast.kernels.cpu.view import View, address, item_bytes
 
 _WORTH_A_MEMBER = 1 << 17  # operations in a step: a phase's end costs each member a cache miss
 
@@ -50,6 +53,20 @@ def launch(kernel: Callable[..., None], *arguments: Any, tasks: int, cost: int) 
     Program([job]).run()
 
 
+@jit
+def _zero_line(_: int, line: View) -> None:
+    zero(address(line), len(line) * item_bytes(line))
+
+
+def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
+    """Like `temporary`, for memory that starts as zeros in each run."""
+    if current.recorder is None:
+        return torch.zeros(shape, dtype=dtype, device="cpu")
+    tensor = temporary(torch.empty(0, dtype=dtype, device="meta"), *shape)
+    launch(_zero_line, tensor.view(-1), tasks=1, cost=tensor.numel())
+    return tensor
+
+
 def team_size(step_cost: int) -> int:
     """How many members it pays to have for steps of this many operations."""
     return min(torch.get_num_threads(), 1 + step_cost // _WORTH_A_MEMBER)
@@ -57,6 +74,6 @@ def team_size(step_cost: int) -> int:
 
 def launch_team(kernel: Callable[..., None], size: int, *arguments: Any) -> None:
     """Run `kernel(member, team, *arguments)` for each member. It must call `join` first."""
-    counters = torch.zeros(1 + size, COUNTER_WORDS, dtype=torch.int64, device="cpu")
+    counters = zeros(torch.int64, 1 + size, COUNTER_WORDS)
     team = Team(counters[0], counters[1:], Scratch(torch.int64, (OWN_WORDS,)), size)
     launch(kernel, team, *arguments, tasks=size, cost=BETWEEN_SIGNALS)

@@ -60,11 +60,15 @@ def connections(weight: Tensor, bias: Tensor) -> Connections:
     return Connections(pack_panels(weight[None], GROUP)[:, 0], bias)
 
 
-def unpack(packed: Connections, weight: Tensor, bias: Tensor) -> None:
-    """The inverse of `connections`."""
-    for panel, columns in zip(packed.weight, weight.split(GROUP, 1), strict=True):
-        columns.copy_(panel[:, : columns.shape[1]])
-    bias.copy_(packed.bias[: len(bias)])
+@jit
+def _unpack_group(group: int, packed: View, weight: View) -> None:
+    columns = weight[:, group * GROUP : (group + 1) * GROUP]
+    copy(packed[group, :, : columns.shape[1]], columns)
+
+
+def unpack(packed: Tensor, weight: Tensor) -> None:
+    """Fill `weight` from what `connections` has made of it."""
+    launch(_unpack_group, packed, weight, tasks=len(packed), cost=4 * packed[0].numel())
 
 
 def block_size(chains: int) -> int:

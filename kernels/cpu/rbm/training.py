@@ -4,7 +4,6 @@ A step has two phases. The first runs the chains and finds every row's hidden me
 rows. The second updates the weights, by groups of visible units.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,9 @@ from torch import Tensor
 
 from mlfast.kernels.cpu.compiler.jit import Constant, jit, subroutine
 from mlfast.kernels.cpu.copy import gather_rows
+from mlfast.kernels.cpu.epilogue import absent
 from mlfast.kernels.cpu.functions import sigmoid
+from mlfast.kernels.cpu.maps import copy_images
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.rbm.fields import (
     GROUP,
@@ -37,7 +38,7 @@ from mlfast.kernels.cpu.rbm.gibbs import (
 from mlfast.kernels.cpu.rbm.update import Model, Rows, update_group
 from mlfast.kernels.cpu.simd import lanes, where
 from mlfast.kernels.cpu.team import Team, claim, join, share_of, task_of
-from mlfast.kernels.cpu.threads import launch_team, team_size
+from mlfast.kernels.cpu.threads import launch_team, team_size, zeros
 from mlfast.kernels.cpu.view import View, vectors
 
 _NEVER_ON = -60  # such a field's mean would put denormals, which are slow, into the weights
@@ -154,71 +155,73 @@ def _train(
         start += size
 
 
+def _copy(source: Tensor, out: Tensor) -> None:
+    """Of vectors or matrices."""
+    copy_images(*(x[(None,) * (4 - x.ndim)] for x in (source, out)))
+
+
 def train(
+    settings: Settings,
+    size: int,
     data: Tensor,
     rows: Tensor,
     weights: Tensor,
     sizes: Tensor,
     seeds: Tensor,
-    chains: Tensor | None,
-    parameters: Sequence[Tensor],
-    velocities: Sequence[Tensor],
     rule: Tensor,
-    settings: Settings,
+    chains: Tensor | None,
+    weight: Tensor,
+    visible_bias: Tensor,
+    hidden_bias: Tensor,
+    *velocities: Tensor,
 ) -> None:
-    """Take a step for each batch, and update `chains`, `parameters` and `velocities` if any."""
-    weight, visible_bias, hidden_bias = parameters
+    """Take a step for each batch of at most `size`. It updates the arguments from `chains` on."""
+    dtype, persistent = weight.dtype, 0 if chains is None else len(chains)
     to_visible = connections(weight.T, padded_bias(visible_bias))
     to_hidden = connections(weight, padded_bias(hidden_bias))
-    velocity, visible_velocity = to_hidden, torch.zeros_like(to_visible.bias)
-    velocity = velocity._replace(bias=torch.zeros_like(to_hidden.bias))  # its weight goes unused
-    if velocities:
-        velocity = connections(velocities[0], velocity.bias)
-        visible_velocity[: len(visible_bias)] = velocities[1]
-        velocity.bias[: len(hidden_bias)] = velocities[2]
-    model = Model(to_visible, to_hidden, velocity, visible_velocity, rule)
-
-    size, persistent = int(sizes.max()), 0 if chains is None else len(chains)
+    visible_velocity, hidden_velocity = (zeros(dtype, len(x.bias)) for x in (to_visible, to_hidden))
     count, groups = size + (persistent or size), len(to_hidden.weight)
     room = Rows(
-        weight.new_zeros(count, len(to_visible.bias)),
-        weight.new_zeros(count),
-        weight.new_zeros(groups, count, GROUP),
+        zeros(dtype, count, len(to_visible.bias)),
+        zeros(dtype, count),
+        zeros(dtype, groups, count, GROUP),
     )
-    states, nothing = room.visible[:, : len(weight)], weight.new_empty(0, 0)
-    if chains is not None:
-        states[:persistent] = chains
+    states = room.visible[:, : len(weight)]
+
+    # The caller's tensors, each beside the padded one that stands for it meanwhile.
+    moved = [] if chains is None else [(chains, states[:persistent])]
+    velocity = to_hidden._replace(bias=hidden_velocity)  # its weight goes unused
+    if velocities:
+        velocity = connections(velocities[0], hidden_velocity)
+        moved += zip(velocities[1:], (visible_velocity, hidden_velocity), strict=True)
+    for own, padded in moved:
+        _copy(own, padded[: len(own)])
+
     members = team_size(weight.numel() * (8 + count * (1 + settings.steps)) // 4)
     block = min(MOST_CHAINS, ceil_div(max(size, persistent), members))
-    kind = step_kind(settings.units, is_clamped=False)
     sampler = _Sampler(
         make_layer(to_visible, block, states),
         make_layer(to_hidden, block, weight[:0]),
-        Chains(states, nothing.byte(), weight.new_empty(0), seeds[0], settings.n_states),
+        Chains(states, absent(torch.uint8, 2), absent(dtype, 1), seeds[0], settings.n_states),
         settings.steps,
         persistent,
         settings.units == "bernoulli" and settings.steps > 0,
     )
-    by_unit = state_scratch(weight.dtype, GROUP, count)
     launch_team(
         _train,
         members,
-        kind,
+        step_kind(settings.units, is_clamped=False),
         _Data(data, rows, weights),
         sizes,
         seeds,
         sampler,
-        model,
+        Model(to_visible, to_hidden, velocity, visible_velocity, rule),
         room,
-        by_unit,
+        state_scratch(dtype, GROUP, count),
     )
 
-    if chains is not None:
-        chains.copy_(states[:persistent])
-    for results, packed, bias in (
-        (parameters, to_hidden, to_visible.bias),
-        (velocities, velocity, visible_velocity),
-    ):
-        if results:
-            unpack(packed, results[0], results[2])
-            results[1].copy_(bias[: len(weight)])
+    for own, padded in (*moved, (visible_bias, to_visible.bias), (hidden_bias, to_hidden.bias)):
+        _copy(padded[: len(own)], own)
+    unpack(to_hidden.weight, weight)
+    if velocities:
+        unpack(velocity.weight, velocities[0])

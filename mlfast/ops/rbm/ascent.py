@@ -11,7 +11,7 @@ from torch import Tensor
 from mlfast.kernels.philox import WORD
 from mlfast.ops.dispatch.backends import choose_kernel
 from mlfast.ops.dispatch.plans import Plan, planned
-from mlfast.ops.dispatch.registry import KernelOp, unplanned
+from mlfast.ops.dispatch.registry import KernelOp
 from mlfast.ops.product import linear, product
 from mlfast.ops.rbm.gibbs import gibbs
 from mlfast.ops.rbm.units import Units
@@ -20,20 +20,29 @@ _CENTRE_RATE = 0.01  # how fast the centres follow the data's means
 _BETWEEN_SIGNALS = 1 << 33  # rows times weights times passes over them: a fraction of a second
 
 
-def _rbm_steps_cpu(*arguments: Any) -> None:
+def _plan_steps(*arguments: Any) -> Plan:
     from mlfast.kernels.cpu.rbm.gibbs import Settings
     from mlfast.kernels.cpu.rbm.training import train
+    from mlfast.kernels.cpu.recording import Recording
 
-    *tensors, steps, kind, n_states = arguments
-    train(*tensors, settings=Settings(steps, kind, n_states))  # type: ignore[misc]
+    def flat(*arguments: Any) -> tuple[Any, ...]:
+        *tensors, parameters, velocities, size, steps, kind, n_states = arguments
+        return Settings(steps, kind, n_states), size, *tensors, *parameters, *velocities
+
+    recording = Recording(train, *flat(*arguments))
+
+    def run(*arguments: Any) -> None:
+        recording(*flat(*arguments))
+
+    return run
 
 
 _rbm_steps = KernelOp(
     "_rbm_steps",
-    "(Tensor data, Tensor rows, Tensor weights, Tensor sizes, Tensor seeds, Tensor(a!)? chains, "
-    "Tensor(b!)[] parameters, Tensor(c!)[] velocities, Tensor rule, int steps, str units, "
-    "int n_states) -> ()",
-    cpu=unplanned(_rbm_steps_cpu),
+    "(Tensor data, Tensor rows, Tensor weights, Tensor sizes, Tensor seeds, Tensor rule, "
+    "Tensor(a!)? chains, Tensor(b!)[] parameters, Tensor(c!)[] velocities, int size, int steps, "
+    "str units, int n_states) -> ()",
+    cpu=_plan_steps,
     fake=lambda *_: None,
 )
 
@@ -127,8 +136,9 @@ class Ascent:
             weights,
             rows.new_tensor(sizes),
             seeds,
-            *state,
             rule,
+            *state,
+            max(sizes),
             steps,
             *self.units,
             "numba",
