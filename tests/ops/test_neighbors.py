@@ -124,6 +124,22 @@ def test_one_huge_row_leaves_the_others_their_digits(backend):
     assert_found([part[:-1] for part in found], exactly(x[:-1], K))
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("name", TABLES)
+def test_few_queries_search_slices_of_the_rows(name, metric):
+    x = TABLES[name]()[: N - 1]
+    queries = x[::40].clone()
+    x[-200:] = queries[0] = torch.nan  # the last slice has no finite row
+    with mlfast.use_backend("reference"):
+        expected = ops.nearest_neighbors(x, K, queries=queries, metric=metric)
+    with mock.patch.object(search, "slice_count", return_value=6), on_backend("numba") as names:
+        distances, indices = ops.nearest_neighbors(x, K, queries=queries, metric=metric)
+    assert names.count("_measure_rows") == 1  # of the queries
+    assert distances[0].isnan().all()
+    assert_found((distances[1:], indices), (expected[0][1:], expected[1]))
+
+
 def test_no_finite_row():
     with mock.patch.object(search, "_FEWEST_ROWS", 0):
         assert (ops.nearest_neighbors(torch.full((N, 2), torch.nan), K)[1] == -1).all()

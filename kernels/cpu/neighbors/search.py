@@ -10,7 +10,7 @@ from mlfast.kernels.cpu.neighbors.progress import Progress, in_parts
 from mlfast.kernels.cpu.neighbors.ranking import Found, new_found
 from mlfast.kernels.cpu.neighbors.recall import least_share
 from mlfast.kernels.cpu.neighbors.rows import Rows, read_rows, unmeasured_rows
-from mlfast.kernels.cpu.neighbors.sweep import sweep
+from mlfast.kernels.cpu.neighbors.sweep import slice_count, sweep, sweep_in_slices
 from mlfast.kernels.cpu.neighbors.visits import EXACT, visit
 
 _FEWEST_QUERIES = 4  # that repay the packing of rows
@@ -50,6 +50,10 @@ def _search(x: Tensor, queries: Tensor | None, is_cosine: bool, found: Found) ->
     asked = None if queries is None else read_rows(queries.flatten(0, 1), is_cosine)[0]
     if asked is not None and m < _FEWEST_QUERIES:
         search_directly(asked, unmeasured_rows(x.flatten(0, 1), is_cosine), problems, found)
+        return
+    slices = slice_count(m, *x.shape[1:], found.indices.shape[1])
+    if asked is not None and problems == 1 and slices and not has_cells:
+        sweep_in_slices(asked, unmeasured_rows(x[0], is_cosine), slices, found)
         return
     rows, fingerprints = read_rows(x.flatten(0, 1), is_cosine)
     places = found.indices.shape[1] + (asked is None)

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 from mlfast.kernels.cpu.compiler.jit import jit
@@ -15,12 +16,13 @@ from mlfast.kernels.cpu.neighbors.directions import (
     panels_of,
     slots_from,
 )
-from mlfast.kernels.cpu.neighbors.ranking import Found
-from mlfast.kernels.cpu.neighbors.rows import Rows, between
+from mlfast.kernels.cpu.neighbors.ranking import Found, new_found
+from mlfast.kernels.cpu.neighbors.rows import Rows, between, factor_of
 from mlfast.kernels.cpu.neighbors.scan import Scanner, block_size, run_length, scan, scanner_scratch
 from mlfast.kernels.cpu.neighbors.shortlist import begin, finish
 from mlfast.kernels.cpu.threads import launch
 
+_SLICE_VALUES, _SLICE_ROWS_PER_PLACE, _MOST_SLICES = 1 << 20, 256, 64
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -38,6 +40,7 @@ def _sweep_block(
     all_queries: Rows,
     all_rows: Rows,
     sizes: tuple[int, int, int],
+    is_measured: bool,
     found: Found,
     scanner: Scanner,
     room: Packed,
@@ -56,8 +59,11 @@ def _sweep_block(
     aim(frame, queries, scanner.chosen[: len(queries.ids)])
     for turn in range(runs):
         start = turn * stride % runs * run
-        packed = panels_of(room, 0, min(run, n - start))
-        pack(slots_from(frame, size), between(rows, start, start + run), packed)
+        own = between(rows, start, start + run)
+        for row in range(0 if is_measured else len(own.ids)):
+            own.factors[row] = factor_of(own, row)
+        packed = panels_of(room, 0, len(own.ids))
+        pack(slots_from(frame, size), own, packed)
         scan(scanner, queries, len(queries.ids), rows, start, packed)
     for query in range(len(queries.ids)):
         finish(scanner.lists, queries, query, rows, found, first + query, block * size + query)
@@ -68,20 +74,47 @@ def _scattering_stride(runs: int) -> int:
     return next(s for s in range(round(runs * _GOLDEN), runs + 1) if math.gcd(s, runs) == 1)
 
 
-def sweep(queries: Rows, rows: Rows, problems: int, places: int, found: Found) -> None:
-    """Both tables hold the rows of all problems in turn."""
-    m, n, d = len(queries.ids) // problems, len(rows.ids) // problems, rows.values.shape[1]
-    rows = rows._replace(ids=rows.ids % n) if problems > 1 else rows
+def _launch(
+    queries: Rows, rows: Rows, problems: int, places: int, found: Found, is_measured: bool
+) -> None:
+    m, n, d = len(queries.ids) // problems, ceil_div(len(rows.ids), problems), rows.values.shape[1]
     blocks = max(ceil_div(m, block_size(places, n * d)), torch.get_num_threads() // problems)
-    size, run = ceil_div(m, blocks), run_length(d)
+    size, run = ceil_div(m, blocks if is_measured else 1), run_length(d)
     launch(
         _sweep_block,
         queries,
         rows,
         (m, n, _scattering_stride(ceil_div(n, run))),
+        is_measured,
         found,
         scanner_scratch(size, places, d),
         packed_scratch(min(n, run), d),
         tasks=problems * ceil_div(m, size),
         cost=size * (n * d // 8 + 500 * places),
     )
+
+
+def sweep(queries: Rows, rows: Rows, problems: int, places: int, found: Found) -> None:
+    """Both tables hold the rows of all problems in turn."""
+    rows = rows._replace(ids=rows.ids % (len(rows.ids) // problems)) if problems > 1 else rows
+    _launch(queries, rows, problems, places, found, is_measured=True)
+
+
+def slice_count(m: int, n: int, d: int, k: int) -> int:
+    """For `sweep_in_slices`, which is worthwhile from 2 up. The threads do not change it."""
+    count = min(n * d // _SLICE_VALUES, n // (k * _SLICE_ROWS_PER_PLACE), _MOST_SLICES) // 2 * 2
+    return count if count and m <= block_size(k, n * d // count) else 0
+
+
+def sweep_in_slices(queries: Rows, rows: Rows, slices: int, found: Found) -> None:
+    """Few queries cannot share out the packing of rows, so each task takes a slice of those.
+
+    It measures them too, and so they come from memory once.
+    """
+    m, k = found.indices.shape
+    parts = new_found(rows.factors, slices * m, k)
+    _launch(queries.take(torch.arange(m).repeat(slices)), rows, slices, k, parts, is_measured=False)
+    distances, indices = (np.hstack(part.numpy().reshape(slices, m, k)) for part in parts)
+    nearest = distances.argsort(stable=True)[:, :k]  # ties go to the earlier slice, and NaN last
+    for result, values in zip(found, (distances, indices), strict=True):
+        result.copy_(torch.from_numpy(np.take_along_axis(values, nearest, 1)))
