@@ -67,6 +67,9 @@ def kernels_win(
     from mlfast.kernels.cpu.conv import choice
 
     threads, setting = torch.get_num_threads(), choice.Setting(is_planar, is_masked, True)
+    # On one thread, torch multiplies a small batch's planes as they lie if the kernel is 1 x 1.
+    is_product = problem.taps == threads == 1 and problem.stride == (1, 1) and problem.images < 16
+    work = torch_work(problem, setting._replace(is_planar=is_planar and not is_product))
     # A transposed layer's forward pass is its problem's input gradient, and the other way round.
     needs = [True, for_input][:: -1 if geometry.is_transposed else 1]
     candidates = [
@@ -77,7 +80,7 @@ def kernels_win(
     ours = theirs = 0.0
     for is_needed, name, algorithms, parts in candidates:
         if is_needed:
-            theirs += choice.nanoseconds(name, torch_work(problem, setting), threads)
+            theirs += choice.nanoseconds(name, work, threads)
             for part in parts:
                 best = choice.cheapest(algorithms, part, setting)  # type: ignore[type-var]
                 ours += choice.cost(best, part, setting, threads)  # type: ignore[arg-type]
