@@ -81,6 +81,9 @@ def predicted_labels(logits: Tensor) -> Tensor:
     """The most likely class."""
     if _is_binary(logits):
         return (logits > 0).long().reshape(label_shape(logits))
+    is_array = type(logits) is Tensor and logits.is_cpu and logits.dtype.itemsize >= 4
+    if is_array and logits.ndim == 2:
+        return torch.from_numpy(logits.numpy(force=True).argmax(1))  # which is vectorised
     return logits.max(1).indices  # `argmax` takes up to four times as long
 
 
