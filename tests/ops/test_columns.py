@@ -121,6 +121,13 @@ def test_quantiles(backend, dtype):
         assert_near(our_quantiles(x), exact_quantiles(x))
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_quantiles_of_wide_integers(backend, dtype):
+    x = torch.randint(2**30, 2**30 + 5000, (20_001, 3), dtype=dtype)
+    for same in layouts(x):
+        assert_identical(our_quantiles(same), exact_quantiles(x.double()))
+
+
 @pytest.mark.kernel
 def test_quantiles_of_ordered_and_repeated_values_need_no_full_sort():
     ramp = torch.arange(100_000.0)

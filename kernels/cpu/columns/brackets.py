@@ -13,6 +13,7 @@ from mlfast.kernels.cpu.columns.tiles import (
     LANES,
     TILE_COLUMNS,
     TILE_ROWS,
+    Staging,
     read_tile,
     share_of_tile,
     tile_scratch,
@@ -66,7 +67,9 @@ def _sift_run(
 
 
 @jit
-def _sift_stream(task: int, x: View, ends: View, tally: Tally, found: View, staging: View) -> None:
+def _sift_stream(
+    task: int, x: View, ends: View, tally: Tally, found: View, staging: Staging
+) -> None:
     streams = len(tally.inside)
     stream, first_column = task % streams, task // streams * TILE_COLUMNS
     # Streams take tiles in turn, so that each finds its share even in a sorted column.
@@ -84,14 +87,14 @@ def _sift_stream(task: int, x: View, ends: View, tally: Tally, found: View, stag
 def sift(x: Tensor, ends: Tensor, room: int) -> tuple[Tally, Tensor, Tensor]:
     """Compare each column of `x` with its brackets, whose `ends` are (d, brackets, 2).
 
-    Returns the tally, the values strictly inside each bracket in any order and among NaNs, and
+    Returns the tally, the values strictly inside each bracket in any order and among Infs, and
     whether those are complete. They are if about `room` or fewer are spread over the rows.
     """
     (n, d), brackets = x.shape, ends.shape[1]
     bands = ceil_div(d, TILE_COLUMNS)
     streams = min(ceil_div(torch.get_num_threads(), bands), ceil_div(n, _FEWEST_TILES * TILE_ROWS))
     capacity = ceil_div(room, streams) + TILE_ROWS * (streams > 1)
-    found = with_huge_pages(x.new_empty(d, brackets, streams, capacity)).fill_(math.nan)
+    found = with_huge_pages(ends.new_empty(d, brackets, streams, capacity)).fill_(math.inf)
     counts = x.new_zeros(len(Tally._fields), streams, d, brackets, dtype=torch.int64)
     shares = Tally(*counts.unbind())
     cost = 2 * n // streams * min(d, TILE_COLUMNS) * brackets

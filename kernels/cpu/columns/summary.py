@@ -5,8 +5,7 @@ large is subtracted from a sum of squares, and a constant column sums to exactly
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +15,13 @@ from mlfast.kernels.cpu.columns.tiles import (
     LANES,
     TILE_COLUMNS,
     TILE_ROWS,
+    Staging,
     read_tile,
     share_of_tile,
     tile_scratch,
 )
-from mlfast.kernels.cpu.compiler.jit import Constant, jit, specialized
+from mlfast.kernels.cpu.compiler.jit import jit
 from mlfast.kernels.cpu.compiler.unroll import unrolled
-from mlfast.kernels.cpu.copy import copy
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import broadcast, convert, max_lane, maximum, minimum, sum_lanes, where
@@ -90,30 +89,9 @@ def _add_run(run: View, ahead: View, sums: _Sums, at: tuple[int, int]) -> None:
     sums.high[at] = max_lane(maximum(high, sums.high[at]))
 
 
-@specialized
-def _read_floats(is_floating: bool) -> Callable[..., View]:
-    @jit
-    def as_they_are(x: View, row: int, column: int, staging: tuple[View, View]) -> View:
-        return read_tile(x, row, column, LANES, staging[0])
-
-    @jit
-    def converted(x: View, row: int, column: int, staging: tuple[View, View]) -> View:
-        tile, floats = x[row : row + TILE_ROWS, column : column + TILE_COLUMNS].T, staging[1]
-        copy(tile, staging[0])
-        columns, rows = tile.shape
-        for run in range(columns):
-            source, target = vectors(staging[0][run], LANES), vectors(floats[run], LANES)
-            for index in range(ceil_div(rows, LANES)):
-                target[index] = convert(source[index], floats)
-            vectors(floats[run, rows:], LANES)[0] = math.nan
-        return floats[:columns, : round_up(rows, LANES)]
-
-    return as_they_are if is_floating else converted
-
-
 @jit
 def _summarise_segment(
-    task: int, x: View, is_floating: Constant, segment_rows: int, sums: _Sums, staging: Any
+    task: int, x: View, segment_rows: int, sums: _Sums, staging: Staging
 ) -> None:
     (n, d), segments = x.shape, len(sums.count)
     segment, first_column = task % segments, task // segments * TILE_COLUMNS
@@ -124,7 +102,7 @@ def _summarise_segment(
         sums.low[at], sums.high[at] = math.inf, -math.inf
 
     for first_row in range(segment * segment_rows, min((segment + 1) * segment_rows, n), TILE_ROWS):
-        tile = _read_floats(is_floating, x, first_row, first_column, staging)
+        tile = read_tile(x, first_row, first_column, LANES, staging)
         for column in columns:
             ahead = share_of_tile(x, first_row + TILE_ROWS, first_column, column)
             _add_run(tile[column - first_column], ahead, sums, (segment, column))
@@ -165,17 +143,7 @@ def summarise_columns(x: Tensor) -> Tensor:
     rows = round_up(min(rows, n), TILE_ROWS)
     segments = ceil_div(n, rows)
     sums = _Sums(*temporary(x, len(_Sums._fields), segments, d, dtype=torch.float64).unbind())
-    out, is_floating = temporary(x, 5, d, dtype=torch.float64), x.is_floating_point()
-    staging = tile_scratch(x), tile_scratch(x[:, : 0 if is_floating else d], torch.float64)
-    launch(
-        _summarise_segment,
-        x,
-        Constant(is_floating),
-        rows,
-        sums,
-        staging,
-        tasks=segments * bands,
-        cost=4 * min(rows, n) * band,
-    )
+    out, cost = temporary(x, 5, d, dtype=torch.float64), 4 * min(rows, n) * band
+    launch(_summarise_segment, x, rows, sums, tile_scratch(x), tasks=segments * bands, cost=cost)
     launch(_pool_segments, sums, out, tasks=d, cost=20 * segments)
     return out

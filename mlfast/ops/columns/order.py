@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mlfast.ops.columns.summary import COLUMN_DTYPES
 from mlfast.ops.dispatch.backends import choose_kernel
 from mlfast.ops.dispatch.plans import Plan, planned
 
@@ -23,14 +24,19 @@ def _sort_in_place(rows: Tensor) -> Tensor:
     return rows
 
 
+def _float_dtype(x: Tensor) -> torch.dtype:
+    return x.dtype if x.is_floating_point() else torch.float64
+
+
 def _sorted_columns(x: Tensor) -> Iterator[Tensor]:
     """The columns as sorted rows, a few at a time."""
     for block in x.split(max(_BLOCK_VALUES // len(x), 1), dim=1):
-        yield _sort_in_place(block.T.clone(memory_format=torch.contiguous_format))
+        rows = block.T.to(_float_dtype(x), memory_format=torch.contiguous_format, copy=True)
+        yield _sort_in_place(rows.contiguous())
 
 
 def _select_by_sorting(x: Tensor, ranks: Tensor, *_: object) -> Tensor:
-    values, first = x.new_empty(ranks.shape), 0
+    values, first = x.new_empty(ranks.shape, dtype=_float_dtype(x)), 0
     for rows in _sorted_columns(x):
         own = slice(first, first := first + len(rows))
         values[own] = rows[:, None].take_along_dim(ranks[own], 2)
@@ -48,8 +54,18 @@ def _brackets(x: Tensor, shares: Tensor, size: int) -> Tensor:
     return ends.where(places >= 0, -math.inf).where(places < count, math.inf)
 
 
+def _neighbours_in_order(rows: Tensor, places: Tensor) -> Tensor:
+    """What sorting would put at each row's two places, of which the second is at most 1 later."""
+    values = np.empty(places.shape, rows.numpy().dtype)
+    flat = (x.reshape(-1, x.shape[-1]) for x in (rows.numpy(), places.numpy(), values))
+    for row, (first, second), pair in zip(*flat, strict=True):
+        row.partition(first)  # vectorised only for a single place
+        pair[:] = row[first], row[second:].min()
+    return torch.from_numpy(values)
+
+
 def _select_by_sampling(x: Tensor, ranks: Tensor, counts: Tensor) -> Tensor:
-    """Sort only the few values inside each bracket, or the whole column if a bracket has missed."""
+    """Look only at the few values inside each bracket, or sort the column if one has missed."""
     from mlfast.kernels.cpu.columns.brackets import sift
 
     size = math.ceil(len(x) ** (2 / 3))  # a sample about as large as what it leaves to sort
@@ -59,7 +75,7 @@ def _select_by_sampling(x: Tensor, ranks: Tensor, counts: Tensor) -> Tensor:
     below, up_to_low, inside, up_to_high = (part[..., None] for part in tally)
 
     places = ranks - up_to_low
-    values = _sort_in_place(found).take_along_dim(places.clamp(0, found.shape[2] - 1), 2)
+    values = _neighbours_in_order(found, places.clamp(0, found.shape[2] - 1))
     values = values.where(places >= 0, ends[..., :1]).where(places < inside, ends[..., 1:])
     is_found = (below <= ranks) & (ranks < up_to_high) & is_complete[..., None]
     for column in (~is_found.flatten(1).all(1)).nonzero():
@@ -69,7 +85,9 @@ def _select_by_sampling(x: Tensor, ranks: Tensor, counts: Tensor) -> Tensor:
 
 @planned
 def _select(x: Tensor, ranks: Tensor, counts: Tensor) -> Plan:
-    has_kernel = choose_kernel("quantiles", x, wins=len(x) >= _KERNEL_WINS_FROM)
+    has_kernel = choose_kernel(
+        "quantiles", x, wins=len(x) >= _KERNEL_WINS_FROM, dtypes=COLUMN_DTYPES
+    )
     return _select_by_sampling if has_kernel else _select_by_sorting
 
 

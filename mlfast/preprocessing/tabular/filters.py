@@ -65,7 +65,7 @@ class IQRFilter(NumberTransformer):
         return keep_rows(~self._is_outlier(self._read(X)).any(1), X, *aligned)
 
     def _learn(self, columns: Columns) -> None:
-        quartiles = quantiles(columns.numbers, [0.25, 0.75], columns.summary().count)
+        quartiles = quantiles(columns.operand, [0.25, 0.75], columns.summary().count)
         first, third = self.quartiles_ = quartiles.numpy(force=True).copy()
         is_open = np.isnan(first) | (are_close(first, third) & (self.zero_iqr == "keep"))
         self.lower_ = np.where(is_open, -np.inf, first - self.factor * (third - first))

@@ -99,7 +99,7 @@ class Imputer(NumberTransformer):
     def _learn(self, columns: Columns) -> None:
         summary = columns.summary()
         if self.strategy == "median":
-            statistics = quantiles(columns.numbers, [0.5], summary.count)[0]
+            statistics = quantiles(columns.operand, [0.5], summary.count)[0]
         else:
             statistics = (
                 modes(columns.numbers) if self.strategy == "most_frequent" else summary.mean
