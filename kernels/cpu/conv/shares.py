@@ -34,8 +34,10 @@ from mlfast.kernels.cpu.simd import broadcast
 from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import View, strided
 
-_MOST_TASKS = 64
-_SHORTEST_SHARE = 4096  # outputs: a share ends with a transform and adds a matrix to the final sum
+_FEWEST_TASKS, _MOST_TASKS = 8, 64
+# In outputs. A share ends with a transform and adds a matrix to the final sum, so only a layer that
+# would have too few tasks gets short ones.
+_SHORTEST_SHARE, _USUAL_SHARE = 1024, 4096
 GROUP_CHANNELS = 64  # with more, the sums fall far out of L2; with fewer, transforms dominate
 
 
@@ -154,7 +156,11 @@ def divide(
     input_groups, group_in = _split_channels(problem.channels, channel_multiple)
     output_groups, group_out = _split_channels(problem.filters, panel_width(dtype))
     groups, outputs = input_groups * output_groups, grid.strips * tile * grid.strip_columns
-    wanted = max(1, min(_MOST_TASKS // groups, outputs // _SHORTEST_SHARE))
+    wanted = max(
+        min(ceil_div(_FEWEST_TASKS, groups), outputs // _SHORTEST_SHARE),
+        min(_MOST_TASKS // groups, outputs // _USUAL_SHARE),
+        1,
+    )
     share_strips = ceil_div(grid.strips, 1 << (wanted.bit_length() - 1))  # even for most machines
     tasks, (height, width) = (ceil_div(grid.strips, share_strips), groups), problem.kernel
     weight_sums = temporary(inputs, *tasks, height, tileable(width * group_in), group_out)

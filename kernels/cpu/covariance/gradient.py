@@ -14,11 +14,11 @@ from mlfast.kernels.cpu.job import Scratch
 from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.recording import temporary
 from mlfast.kernels.cpu.simd import broadcast, lanes, where
-from mlfast.kernels.cpu.threads import launch
+from mlfast.kernels.cpu.threads import launch, thread_count
 from mlfast.kernels.cpu.view import View, load_part, store_part, strided, vectors
 
 _CHUNK = 8 * TALL_TILE  # rows at a time
-_TASK_ROWS = 16 * _CHUNK  # enough to repay preparing the d x d factor
+_TASK_ROWS = 16 * _CHUNK  # enough to repay preparing the d x d factor, unless threads would idle
 
 
 class _Work(NamedTuple):
@@ -43,10 +43,10 @@ def _centre(rows: View, work: _Work) -> None:
 
 @jit
 def _moments_gradient(
-    task: int, data: Data, saved: tuple[View, ...], out: View, work: _Work
+    task: int, data: Data, saved: tuple[View, ...], task_rows: int, out: View, work: _Work
 ) -> None:
     (offsets, d_offsets, d_matrices), (_, n, d), width = saved, out.shape, lanes(out)
-    problem, start = task // ceil_div(n, _TASK_ROWS), task % ceil_div(n, _TASK_ROWS) * _TASK_ROWS
+    problem, start = task // ceil_div(n, task_rows), task % ceil_div(n, task_rows) * task_rows
     d_matrix, inverse = d_matrices[problem], 1 / data.divisors[problem]
     is_weighted = len(data.weights) > 0
     for i in range(d):
@@ -56,7 +56,7 @@ def _moments_gradient(
         for j in range(i + 1):
             work.factor[i, j] = work.factor[j, i] = (d_matrix[i, j] + d_matrix[j, i]) * inverse
 
-    for first in range(start, min(start + _TASK_ROWS, n), _CHUNK):
+    for first in range(start, min(start + task_rows, n), _CHUNK):
         count = min(_CHUNK, n - first)
         _centre(data.x[problem, first : first + count], work)
         for panel in range(panels(work.sums).shape[1]):
@@ -125,8 +125,8 @@ def moments_gradient(
         launch(_small_gradient, saved, out, *buffers, **groups.tasks(out, n * d * (d + 8)))
         return out
     work = _Work(*(Scratch(dtype, (rows, padded), skew=0) for rows in (d, 3, _CHUNK, _CHUNK)))
-    tasks, cost = batch * ceil_div(n, _TASK_ROWS), min(n, _TASK_ROWS) * (d + 4) * padded
-    launch(
-        _moments_gradient, data, (offsets, d_offsets, d_matrices), out, work, tasks=tasks, cost=cost
-    )
+    rows = min(round_up(ceil_div(batch * n, thread_count()), _CHUNK), _TASK_ROWS)
+    tasks, cost = batch * ceil_div(n, rows), min(n, rows) * (d + 4) * padded
+    saved = offsets, d_offsets, d_matrices
+    launch(_moments_gradient, data, saved, rows, out, work, tasks=tasks, cost=cost)
     return out

@@ -56,7 +56,9 @@ def split_tasks(
     segments, threads = ceil_div(n, segment_rows), torch.get_num_threads()
     # Each part prepares all columns again, so there are parts only for idle threads or long tasks.
     is_busy = segments * batch >= 4 * threads or segments * batch % threads == 0
-    parts = 1 if is_busy else min(threads, ceil_div(d, 2 * panel_width(dtype)))
+    pairs = ceil_div(d, 2 * panel_width(dtype))
+    is_half_idle = 2 * segments * batch * pairs <= threads and pairs > 1
+    parts = 1 if is_busy else min(threads, 2 * pairs - 1 if is_half_idle else pairs)
     if (cost := min(n, segment_rows) * d * d) > parts * _LONGEST_TASK:
         parts = min(
             round_up(ceil_div(cost, _LONGEST_TASK), threads), ceil_div(d, panel_width(dtype))
