@@ -192,7 +192,7 @@ def nearest_neighbors(
 ) -> tuple[Tensor, Tensor]:
     """Find the `k` rows of `x` that are nearest to each query, exactly.
 
-    Rows are ranked by their distance in float64, and ties go to the lower index. No matrix of all
+    Rows are ranked by squared distance in float64, and ties go to the lower index. No matrix of all
     pairs is made. A row with NaN or Inf has no neighbours and is no row's neighbour: a place that
     stays empty has the distance NaN and the index -1.
 

@@ -135,9 +135,18 @@ def test_few_queries_search_slices_of_the_rows(name, metric):
         expected = ops.nearest_neighbors(x, K, queries=queries, metric=metric)
     with mock.patch.object(search, "slice_count", return_value=6), on_backend("numba") as names:
         distances, indices = ops.nearest_neighbors(x, K, queries=queries, metric=metric)
-    assert names.count("_measure_rows") == 1  # of the queries
+    assert "_merge_slices" in names
     assert distances[0].isnan().all()
     assert_found((distances[1:], indices), (expected[0][1:], expected[1]))
+
+
+def test_slices_rank_squares_that_have_the_same_root():
+    x = torch.full((N, 2), 9.0, dtype=torch.float64)
+    x[10], x[800] = x.new_tensor([1, 2**-26]), x.new_tensor([1, 0])
+    with mock.patch.object(search, "slice_count", return_value=2), on_backend("numba") as names:
+        indices = ops.nearest_neighbors(x, 2, queries=x.new_zeros(4, 2))[1]
+    assert "_merge_slices" in names
+    assert indices.tolist() == [[800, 10]] * 4
 
 
 def test_no_finite_row():

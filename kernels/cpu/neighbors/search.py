@@ -51,7 +51,7 @@ def _search(x: Tensor, queries: Tensor | None, is_cosine: bool, found: Found) ->
     if asked is not None and m < _FEWEST_QUERIES:
         search_directly(asked, unmeasured_rows(x.flatten(0, 1), is_cosine), problems, found)
         return
-    slices = slice_count(m, *x.shape[1:], found.indices.shape[1])
+    slices = slice_count(m, n, x.shape[2], found.indices.shape[1])
     if asked is not None and problems == 1 and slices and not has_cells:
         sweep_in_slices(asked, unmeasured_rows(x[0], is_cosine), slices, found)
         return

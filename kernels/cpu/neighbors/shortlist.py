@@ -114,6 +114,15 @@ def make_room(lists: Shortlists, queries: Rows, query: int, rows: Rows) -> None:
 
 
 @jit
+def hand_over(lists: Shortlists, queries: Rows, query: int, rows: Rows, out: Entries) -> None:
+    """Write a query's neighbours with their squared distances, for ranking beside others."""
+    _settle(lists, queries, query, rows)
+    squares, ids = _entries_of(lists, query)
+    for place in range(lists.counts[query]):
+        out.squares[place], out.ids[place] = squares[place], ids[place]
+
+
+@jit
 def finish(
     lists: Shortlists, queries: Rows, query: int, rows: Rows, found: Found, row: int, own: int
 ) -> None:

@@ -2,11 +2,10 @@
 
 import math
 
-import numpy as np
 import torch
 
 from mlfast.kernels.cpu.compiler.jit import jit
-from mlfast.kernels.cpu.memory import ceil_div
+from mlfast.kernels.cpu.memory import ceil_div, round_up
 from mlfast.kernels.cpu.neighbors.directions import (
     Packed,
     aim,
@@ -16,11 +15,20 @@ from mlfast.kernels.cpu.neighbors.directions import (
     panels_of,
     slots_from,
 )
-from mlfast.kernels.cpu.neighbors.ranking import Found, new_found
+from mlfast.kernels.cpu.neighbors.ranking import (
+    STRETCH,
+    Entries,
+    Found,
+    entries_scratch,
+    new_found,
+    report,
+    select,
+)
 from mlfast.kernels.cpu.neighbors.rows import Rows, between, factor_of
 from mlfast.kernels.cpu.neighbors.scan import Scanner, block_size, run_length, scan, scanner_scratch
-from mlfast.kernels.cpu.neighbors.shortlist import begin, finish
+from mlfast.kernels.cpu.neighbors.shortlist import begin, finish, hand_over
 from mlfast.kernels.cpu.threads import launch
+from mlfast.kernels.nearness import MISSING
 
 _SLICE_VALUES, _SLICE_ROWS_PER_PLACE, _MOST_SLICES = 1 << 20, 256, 64
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -40,7 +48,7 @@ def _sweep_block(
     all_queries: Rows,
     all_rows: Rows,
     sizes: tuple[int, int, int],
-    is_measured: bool,
+    are_slices: bool,
     found: Found,
     scanner: Scanner,
     room: Packed,
@@ -60,13 +68,18 @@ def _sweep_block(
     for turn in range(runs):
         start = turn * stride % runs * run
         own = between(rows, start, start + run)
-        for row in range(0 if is_measured else len(own.ids)):
+        for row in range(len(own.ids) if are_slices else 0):
             own.factors[row] = factor_of(own, row)
         packed = panels_of(room, 0, len(own.ids))
         pack(slots_from(frame, size), own, packed)
         scan(scanner, queries, len(queries.ids), rows, start, packed)
     for query in range(len(queries.ids)):
-        finish(scanner.lists, queries, query, rows, found, first + query, block * size + query)
+        if are_slices:
+            start = problem * scanner.lists.places
+            out = Entries(found.distances[query, start:], found.indices[query, start:])
+            hand_over(scanner.lists, queries, query, rows, out)
+        else:
+            finish(scanner.lists, queries, query, rows, found, first + query, block * size + query)
 
 
 def _scattering_stride(runs: int) -> int:
@@ -75,17 +88,17 @@ def _scattering_stride(runs: int) -> int:
 
 
 def _launch(
-    queries: Rows, rows: Rows, problems: int, places: int, found: Found, is_measured: bool
+    queries: Rows, rows: Rows, problems: int, places: int, found: Found, are_slices: bool
 ) -> None:
     m, n, d = len(queries.ids) // problems, ceil_div(len(rows.ids), problems), rows.values.shape[1]
     blocks = max(ceil_div(m, block_size(places, n * d)), torch.get_num_threads() // problems)
-    size, run = ceil_div(m, blocks if is_measured else 1), run_length(d)
+    size, run = ceil_div(m, 1 if are_slices else blocks), run_length(d)
     launch(
         _sweep_block,
         queries,
         rows,
         (m, n, _scattering_stride(ceil_div(n, run))),
-        is_measured,
+        are_slices,
         found,
         scanner_scratch(size, places, d),
         packed_scratch(min(n, run), d),
@@ -97,13 +110,23 @@ def _launch(
 def sweep(queries: Rows, rows: Rows, problems: int, places: int, found: Found) -> None:
     """Both tables hold the rows of all problems in turn."""
     rows = rows._replace(ids=rows.ids % (len(rows.ids) // problems)) if problems > 1 else rows
-    _launch(queries, rows, problems, places, found, is_measured=True)
+    _launch(queries, rows, problems, places, found, are_slices=False)
 
 
 def slice_count(m: int, n: int, d: int, k: int) -> int:
-    """For `sweep_in_slices`, which is worthwhile from 2 up. The threads do not change it."""
+    """For `sweep_in_slices`, which is worthwhile from 2 up."""
     count = min(n * d // _SLICE_VALUES, n // (k * _SLICE_ROWS_PER_PLACE), _MOST_SLICES) // 2 * 2
     return count if count and m <= block_size(k, n * d // count) else 0
+
+
+@jit
+def _merge_slices(
+    query: int, parts: Found, is_cosine: bool, found: Found, own: Entries, spare: Entries
+) -> None:
+    count = select(parts.distances[query], found.indices.shape[1], own, spare)
+    for place in range(count):
+        own.ids[place] = parts.indices[query, own.ids[place]]
+    report(own, count, is_cosine, found, query, MISSING)
 
 
 def sweep_in_slices(queries: Rows, rows: Rows, slices: int, found: Found) -> None:
@@ -112,9 +135,8 @@ def sweep_in_slices(queries: Rows, rows: Rows, slices: int, found: Found) -> Non
     It measures them too, and so they come from memory once.
     """
     m, k = found.indices.shape
-    parts = new_found(rows.factors, slices * m, k)
-    _launch(queries.take(torch.arange(m).repeat(slices)), rows, slices, k, parts, is_measured=False)
-    distances, indices = (np.hstack(part.numpy().reshape(slices, m, k)) for part in parts)
-    nearest = distances.argsort(stable=True)[:, :k]  # ties go to the earlier slice, and NaN last
-    for result, values in zip(found, (distances, indices), strict=True):
-        result.copy_(torch.from_numpy(np.take_along_axis(values, nearest, 1)))
+    parts = new_found(rows.factors, m, round_up(slices * k, STRETCH))
+    parts.distances.fill_(math.inf)  # which are squared
+    _launch(queries.take(torch.arange(m).repeat(slices)), rows, slices, k, parts, are_slices=True)
+    arguments = parts, rows.is_cosine, found, entries_scratch(k), entries_scratch(k)
+    launch(_merge_slices, *arguments, tasks=m, cost=slices * k + 200 * k)
