@@ -142,6 +142,7 @@ def read_source(
     mask, width = source.mask[image], lanes(window)
     first = min(max(-left, 0), columns)
     end = max(min((mask.shape[1] << shift) - left, columns), first)
+    groups = min(channels // width, ceil_div(mask.shape[2], width))
     for row in range(rows):
         y = top + row
         if not 0 <= y >> shift < len(mask):
@@ -149,6 +150,7 @@ def read_source(
             continue
         clear(window[row, :first])
         clear(window[row, end:])
+        clear(window[row, first:end, groups * width :])
         target, codes = vectors(window)[row], mask[y >> shift]
         gradients = vectors(staged)[(y >> shift) - (top >> shift)]
         for column in range(first, end):
@@ -157,7 +159,7 @@ def read_source(
                 1 << (2 * (y & shift) + (x & shift)),
                 gradients[(x >> shift) - (left >> shift)],
             )
-            for group in range(min(len(pixel), ceil_div(codes.shape[1], width))):
+            for group in range(groups):
                 code = load_part(codes[x >> shift, group * width :], width)
                 passes = convert(code, np.int32) & bit != 0
                 target[column, group] = where(passes, pixel[group] * share, 0)
