@@ -69,20 +69,21 @@ def extend(chain: Chain, operation: Operation, rank: int | None = None) -> Chain
     is_active = chain.activation != IDENTITY
     if chain.pooling is not None or chain.merge != Merge.ADD_BEFORE:
         return None
-    match operation:
+    match operation:  # torch 2.11 cannot compile a pattern with positions
         case op.Same():
             return chain
         case op.BatchNorm() if rank is not None:
             return _with_affine(chain, operation, 1 - rank)
         case op.PerChannel():
             return _with_affine(chain, operation, operation.axis)
-        case op.Join(_, other, is_product) if chain.residual is None:
+        case op.Join() if chain.residual is None:
             merge = Merge.ADD_AFTER if is_active else Merge.ADD_BEFORE
             return chain._replace(
-                residual=other, merge=Merge.MULTIPLY_AFTER if is_product else merge
+                residual=operation.other,
+                merge=Merge.MULTIPLY_AFTER if operation.is_product else merge,
             )
-        case op.Activate(_, activation) if not is_active:
-            return chain._replace(activation=activation)
+        case op.Activate() if not is_active:
+            return chain._replace(activation=operation.activation)
         case op.Pooling() if chain.activation == RELU and isinstance(chain.start, op.Convolve):
             fits = operation.axes == chain.start.axes and chain.start.options[-1] is None
             if fits and tiles_its_input(operation):

@@ -179,8 +179,6 @@ class _Svd(torch.autograd.Function):
     def forward(
         matrix: Tensor, u: Tensor, s: Tensor, vh: Tensor, uses_vectors: bool
     ) -> tuple[Tensor, ...]:
-        if uses_vectors:
-            return tuple(Factors(u, s.clone(), vh).roughened())
         return u.clone(), s.clone(), vh.clone()
 
     @staticmethod
@@ -216,4 +214,5 @@ class _SvdWithJvp(_Svd):
 
 def with_derivatives(matrix: Tensor, factors: Factors, uses_vectors: bool) -> Factors:
     """Let autograd follow a thin or full SVD of `matrix`, however it was found."""
+    factors = factors.roughened() if uses_vectors else factors
     return Factors(*differentiable(_Svd, _SvdWithJvp).apply(matrix, *factors, uses_vectors))
