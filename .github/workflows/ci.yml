@@ -41,6 +41,7 @@ jobs:
           python-version-file: .python-version
           cache: pip
       - run: make test-oldest
+      - run: make test-oldest-triton
 
   arm:
     strategy:

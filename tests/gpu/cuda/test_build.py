@@ -12,8 +12,8 @@ import torch
 from mlfast.kernels.gpu import extension
 
 pytestmark = pytest.mark.skipif(
-    shutil.which("nvcc") is None or "CUDAARCHS" in os.environ,
-    reason="needs nvcc, and the default architectures",
+    shutil.which("nvcc") is None or os.environ.get("CUDAARCHS", "90") != "90",
+    reason="needs nvcc, and a build for sm_90",
 )
 
 
@@ -32,7 +32,9 @@ def resources():
     return kernels
 
 
-@pytest.mark.parametrize("architecture", [80, 90, 100, 120])
+@pytest.mark.parametrize(
+    "architecture", [90, *(pytest.param(n, marks=pytest.mark.slow) for n in (80, 100, 120))]
+)
 def test_no_kernel_spills_or_indexes_its_registers(resources, architecture):
     assert architecture in extension.load().architectures()
     kernels = resources[architecture]

@@ -24,7 +24,7 @@ SHARED_MEMORY = 99 << 10  # for one program on sm_86 and sm_89, the least from s
 SPILLED = 256  # bytes a thread: a few registers, for the sake of a second program
 
 
-@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+@pytest.fixture(params=[pytest.param(80, marks=pytest.mark.slow), 90], ids="sm_{}".format)
 def binaries(request, monkeypatch):
     """Launches only compile their kernel and check that it could run. It is appended here."""
     launched, run = [], jit.JITFunction.run
