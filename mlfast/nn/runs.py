@@ -89,15 +89,16 @@ class _Run:
             input = layout
         return steps
 
-    def _plan_for_autocast(self, values: Sequence[Any]) -> Any:
+    def _plan_for_autocast(self, values: Sequence[Any]) -> RunPlan | None:
         with torch.autocast("cpu", enabled=False):
-            plan = self._plan(*in_float32(values))
+            if (plan := self._plan(*in_float32(values))) is None:
+                return None
 
         def run(owner: nn.Module, values: list[Any]) -> Tensor:
             with torch.autocast("cpu", enabled=False):
                 return plan(owner, in_float32(values)).to(torch.get_autocast_dtype("cpu"))
 
-        return plan and run
+        return run
 
     def _plan(self, *values: Any) -> Any:
         """A `RunPlan`, or None if the layers are better called one by one."""

@@ -34,7 +34,8 @@ def layer(channels=8, dtype=torch.float32):
     ("shape", "weight", "kernels"),
     [
         ((16, 64, 32, 32), (64, 64, 3, 3), {"_winograd_block", "_winograd_share"}),
-        ((100, 1, 28, 28), (32, 1, 3, 3), {"_direct_strip", "direct_share"}),
+        ((100, 1, 28, 28), (32, 1, 3, 3), {"_direct_strip"}),
+        ((100, 1, 28, 28), (6, 1, 5, 5), {"_pooled_share"}),
     ],
 )
 def test_common_layers_use_kernels_by_default(shape, weight, kernels):

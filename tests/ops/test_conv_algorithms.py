@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlfast import ops
-from mlfast.kernels.cpu.conv import choice, depthwise, pooled_gradient
+from mlfast.kernels.cpu.conv import choice, depthwise, folded, pooled_gradient
+from mlfast.kernels.cpu.conv.winograd import gradient as winograd_gradient
 from mlfast.kernels.cpu.conv.winograd import signals
 from mlfast.kernels.cpu.target import lane_count
 from tests.accuracy import ROUNDED_TOLERANCE, assert_identical, assert_near
@@ -126,6 +127,26 @@ def test_pooled_gradient_is_spoiled_by_an_input_under_no_winner(outlier):
     assert "pooled gradient" in chosen
     assert ours[:, 2].isnan().all()
     torch.testing.assert_close(ours, theirs, equal_nan=True)
+
+
+def test_folded_product_of_rows_that_read_only_padding():
+    images, weight = torch.randn(2, 16, 9, 9), torch.randn(16, 3, 5, 5)
+    options = {"stride": (7, 1), "output_padding": (6, 0)}
+    with preferring(folded.FORWARD) as chosen, on_backend("numba"):
+        padded = ops.conv2d(images, weight.transpose(0, 1), padding=8)
+        transposed = ops.conv_transpose2d(images, weight, **options)
+    assert chosen.count("folded") > 1
+    assert_near(padded, F.conv2d(images.double(), weight.double().transpose(0, 1), padding=8))
+    assert_near(transposed, F.conv_transpose2d(images.double(), weight.double(), **options))
+
+
+def test_a_short_last_group_of_filters_sees_nothing_of_an_earlier_task():
+    images, weight = torch.randn(1, 70, 10, 10), torch.randn(133, 70, 3, 3, requires_grad=True)
+    cotangent, results = torch.randn(1, 133, 8, 8), []
+    for count in (1, 3):
+        with preferring(winograd_gradient.ROUNDED), on_backend("numba"), thread_count(count):
+            results += torch.autograd.grad(ops.conv2d_relu(images, weight), weight, cotangent)
+    assert_identical(*results)
 
 
 def test_every_kind_of_work_has_a_rate_at_both_widths():

@@ -31,23 +31,32 @@ from mlfast.kernels.cpu.threads import launch
 from mlfast.kernels.cpu.view import vectors
 
 _LONGEST_SUM = 1024  # products in one register, beyond which float32 loses digits
+_FAR = 1 << 40
 
 
 @jit
-def _within(start: int, count: int, size: int) -> tuple[int, int]:
-    """Which of `count` inputs from `start` on are no padding, of which a gradient has much."""
-    first = min(max(-start, 0), count)
-    return first, max(min(size - start, count), first)
+def _within(start: int, count: int, span: Pair) -> tuple[int, int]:
+    """Which of `count` inputs from `start` on lie in the span."""
+    first = min(max(span[0] - start, 0), count)
+    return first, max(min(span[1] - start, count), first)
+
+
+def _spans(problem: Problem) -> tuple[Pair, Pair]:
+    """The rows and columns to multiply. A transposed layer's sums have no terms for padding."""
+    if problem.is_mirrored:
+        return (0, problem.size[0]), (0, problem.size[1])
+    return (-_FAR, _FAR), (-_FAR, _FAR)
 
 
 @jit
-def _folded_strip(index: int, layer: Layer, size: Pair, buffers: Buffers) -> None:
+def _folded_strip(index: int, layer: Layer, spans: tuple[Pair, Pair], buffers: Buffers) -> None:
     strip, (kernel, stride, padding) = locate(layer.grid, index), layer.geometry
     read_inputs(layer, strip, buffers)
     (top, left), channels = window_corner(layer.geometry, strip), layer.sink.out.shape[3]
-    first, end = _within(left, strip.columns + kernel[1] - 1, size[1])
     for row in range(strip.rows):
-        highest, lowest = _within(top + row * stride[0], kernel[0], size[0])
+        highest, lowest = _within(top + row * stride[0], kernel[0], spans[0])
+        reach = strip.columns + kernel[1] - 1 if highest < lowest else 0
+        first, end = _within(left, reach, spans[1])
         window, sums = buffers.window[row * stride[0] + highest :, first:], buffers.sums[row]
         if first < end:
             one_column, taps = Geometry((lowest - highest, 1), stride, padding), layer.taps
@@ -73,10 +82,11 @@ def _supports(problem: Problem) -> bool:
 
 def _work(problem: Problem) -> Work:
     (rows, columns), (height, width) = problem.out_size, problem.kernel
+    (top, bottom), (left, right) = _spans(problem)
     folded = problem._replace(
         filters=width * problem.filters,
         channels=round_up(problem.channels, lane_count(problem.dtype)),
-        out_size=(min(rows, problem.size[0]), min(columns + width - 1, problem.size[1])),
+        out_size=(min(rows, bottom - top), min(columns + width - 1, right - left)),
         kernel=(height, 1),
     )
     return direct.FORWARD.work(folded) | {"shifts": problem.pixels * width}
@@ -100,7 +110,7 @@ def _run(problem: Problem, source: Source, taps: Tensor, sink: Sink) -> None:
     filters = (panel_count + 1) * width  # the last column's vector reaches past its filters
     buffers = plan_buffers(taps.dtype, layer.geometry, grid, channels, columns, filters)
     cost = 2 * grid.tile * columns * taps.numel()
-    launch(_folded_strip, layer, problem.size, buffers, tasks=grid.strips, cost=cost)
+    launch(_folded_strip, layer, _spans(problem), buffers, tasks=grid.strips, cost=cost)
 
 
 FORWARD = Algorithm("folded", _supports, _work, _pack, _run, is_staged=True)

@@ -45,14 +45,6 @@ def select_channels(sink: Sink, first: int, end: int) -> Sink:
 
 
 @jit
-def finish_row(sums: View, sink: Sink, image: int, row: int, left: int) -> None:
-    """Store (pixels, channels) in one row of a sink that has contiguous channels and no mask."""
-    out = sink.out[image, row, left : left + len(sums)]
-    residual = sink.residual[image, row, left:] if len(sink.residual) > 0 else out[:0]
-    finish_pixels(sums, residual, sink.finish, out)
-
-
-@jit
 def _bit_if_active(value: Vector, bit: Vector) -> Vector:
     return where(value <= 0, 0, bit)  # as in torch, NaN passes gradient
 

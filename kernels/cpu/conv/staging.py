@@ -32,7 +32,7 @@ def bare_source(images: Tensor) -> Source:
 
 
 def takes_whole_pixels(sink: Sink) -> bool:
-    """Whether `finish_row` can serve it."""
+    """Whether pixels can go straight in: its channels are dense, and it has no mask or pool."""
     is_dense = has_dense_channels(sink.out) and (
         len(sink.residual) == 0 or has_dense_channels(sink.residual)
     )

@@ -71,13 +71,15 @@ def _cpu_kernels_win(tensors: Tensors, options: Options) -> bool:
     is_planar = options.axes == 1 or (input.stride(-3) != 1 and weight.stride(1) != 1)
     needs = needs_gradient(input), needs_gradient(*tensors[1:3])
     pool = int(_fused_pool(options))
-    setting = bool(is_planar), bool(pool) or (options.relu and any(needs)), pool
+    is_masked = bool(pool) or (options.relu and any(needs))
     # The compiler passes on only plain tuples, and `index` makes it fix an option's value.
     geometry = tuple(
         tuple(map(operator.index, x)) if isinstance(x, tuple) else operator.index(x)
         for x in options.geometry
     )
-    return cost.kernels_win(geometry, input.dtype, *shapes, *setting, *needs)
+    return cost.kernels_win(
+        geometry, input.dtype, shapes[0], shapes[1], bool(is_planar), is_masked, pool, *needs
+    )
 
 
 def _choose_backend(tensors: Tensors, options: Options) -> str | None:

@@ -99,7 +99,7 @@ _all_plans = weakref.WeakSet[Plans]()
 
 
 def forget_plans() -> None:
-    """For when something changes that no description covers, such as a back end's failing."""
+    """For when something changes that no description covers, such as the cost model's rates."""
     for plans in list(_all_plans):
         plans.clear()
 
