@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 # The one that comes with the oldest torch in pyproject.toml.
 OLDEST_TRITON := 3.6.0
 TEST_TOOLS := hypothesis pytest pytest-xdist
+# On all cores, where pip uses one. Like pip, it passes over the packages' broken sample files.
+COMPILE_ALL := $(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal -p no:benchmark
 PYTEST := $(BIN)/pytest $(PARALLEL)
 
@@ -22,7 +24,7 @@ test-slow: $(VENV)/installed
 
 # With the oldest version of each dependency, in an environment of its own.
 test-oldest: $(VENV)/oldest/installed
-	$(VENV)/oldest/bin/pytest $(PARALLEL) -m "not slow" tests/ops tests/graph tests/storage $(ARGS)
+	$(VENV)/oldest/bin/pytest $(PARALLEL) tests/ops tests/graph tests/storage $(ARGS)
 
 # Emulation is slow: `make arm-check ARGS="-k eigh"` runs a part.
 arm-check:
@@ -59,7 +61,8 @@ gpu-check:
 
 $(VENV)/installed: pyproject.toml CMakeLists.txt $(wildcard csrc/* csrc/*/*)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+	$(COMPILE_ALL)
 	touch $@
 
 $(VENV)/oldest/installed: pyproject.toml

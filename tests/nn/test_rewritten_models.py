@@ -15,6 +15,7 @@ from tests.backends import launches
 from tests.nn.networks import ARCHITECTURES, TRICKS, Tricky, UNet, with_trained_norms
 
 both = pytest.mark.parametrize("rewrite", [fuse, freeze])
+QUICK = "ResNet-18", "SqueezeNet", "MobileNetV2"
 DEPTH_SLACK = 1000  # a deep network amplifies rounding errors
 
 
@@ -26,7 +27,9 @@ def tricky(case="shared_relu"):
     return with_trained_norms(Tricky(case)).eval()
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in ARCHITECTURES]
+)
 def test_real_architectures(name):
     model = with_trained_norms(ARCHITECTURES[name]()).double()  # where no ReLU flips by rounding
     x = torch.randn(2, 3, 64, 64, dtype=torch.float64, requires_grad=True)

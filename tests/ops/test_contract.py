@@ -186,6 +186,14 @@ def test_opcheck_of_the_kernel_ops(op):
 
 
 @each(OPS)
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param("numba", marks=pytest.mark.kernel),
+        pytest.param("reference", marks=pytest.mark.slow),
+    ],
+    indirect=True,
+)
 def test_compiles_whole_with_dynamic_shapes(op, backend):
     torch.compiler.reset()
     compiled = torch.compile(op.__call__, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -195,6 +203,7 @@ def test_compiles_whole_with_dynamic_shapes(op, backend):
         assert_near(actual, values_and_gradients(op, tensors, options), op.slack)
 
 
+@pytest.mark.slow
 def test_inductor_runs_the_kernels():
     torch.compiler.reset()
     samples = [make(op, dtype=torch.float32, grad=True) for op in DIFFERENTIABLE]

@@ -15,6 +15,8 @@ from tests.gpu.cuda import host
 from tests.ops.samples import randn
 from tests.ops.spectra import HARD_SPECTRA, KERNEL_SIZES, assert_as_good_as_lapack
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def drivers(tmp_path_factory):
@@ -45,7 +47,6 @@ def run_kernel(request, drivers):
         ("thread", "race", "data race"),
     ],
 )
-@pytest.mark.slow
 def test_planted_fault_is_found(drivers, sanitizer, fault, message):
     result = subprocess.run(
         [drivers(sanitizer), fault], capture_output=True, text=True, check=False

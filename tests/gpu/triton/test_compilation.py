@@ -222,7 +222,10 @@ class Draw(random.Random):
 
 def draws(count):
     """Seeds, on the two targets in turn."""
-    cases = [(seed, (80, 90)[seed % 2]) for seed in range(count)]
+    cases = [
+        pytest.param(seed, (80, 90)[seed % 2], marks=[pytest.mark.slow] * (seed >= 2))
+        for seed in range(count)
+    ]
     return pytest.mark.parametrize(("seed", "binaries"), cases, indirect=["binaries"])
 
 
