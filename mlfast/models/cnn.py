@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mlfast.models.arguments import check_choice, check_dropout, check_widths
 from mlfast.models.mlp import dense_layers
 from mlfast.nn import ConvReLU1d, ConvReLU2d, fuse
+from mlfast.nn.cloning import in_precision_of
 from mlfast.nn.layers import PixelRows
 from mlfast.nn.sequential import flat_layers, run_layers
 from mlfast.ops.checks import check_count
@@ -131,4 +132,5 @@ class CNN(nn.Module):
             x = x.unsqueeze(1)
         if x.shape[1:] != self.input_shape:
             raise ValueError(f"x must be (batch, *{self.input_shape}), got {tuple(x.shape)}")
-        return run_layers(self, flat_layers((self.features, _PIXEL_ROWS, self.head)), x)
+        layers = flat_layers((self.features, _PIXEL_ROWS, self.head))
+        return in_precision_of(self.features, run_layers, self, layers, x)

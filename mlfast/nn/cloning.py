@@ -34,11 +34,12 @@ class Mixin:
         # Pickle could not find the mixed class by its name.
         return _new_mixed, (self.mixin, self.original_class), self.__getstate__()
 
-    def in_own_precision(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call `function`. Under the compiler, the precision is its back end's."""
-        if torch.compiler.is_compiling() or PRECISION not in vars(self):
-            return function(*arguments)
-        return call_in(vars(self)[PRECISION], function, *arguments)
+
+def in_precision_of(module: object, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` as `fuse` was asked to. Under the compiler, its back end decides."""
+    if torch.compiler.is_compiling() or PRECISION not in vars(module):
+        return function(*arguments)
+    return call_in(vars(module)[PRECISION], function, *arguments)
 
 
 @functools.cache

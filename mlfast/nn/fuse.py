@@ -16,6 +16,7 @@ from mlfast.nn.cloning import (
     PRECISION,
     Mixin,
     clone,
+    in_precision_of,
     keeps_its_class,
     mix_in,
     original_class,
@@ -36,7 +37,7 @@ class FastConv(Mixin):
         if not self.is_ours(input):
             return super()._conv_forward(input, weight, bias)  # type: ignore[misc]
         convolve = ops.conv1d if isinstance(self, nn.Conv1d) else ops.conv2d
-        return self.in_own_precision(convolve, *conv_arguments(self, input, weight, bias))
+        return in_precision_of(self, convolve, *conv_arguments(self, input, weight, bias))
 
 
 def has_stock_convolution(module: nn.Module) -> bool:
@@ -58,7 +59,7 @@ class FastTransposed(Mixin):
         if not (is_plain and isinstance(input, Tensor) and input.is_floating_point()):
             return super().forward(input, output_size)  # type: ignore[misc]
         options = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        return self.in_own_precision(ops.conv_transpose2d, input, self.weight, self.bias, *options)
+        return in_precision_of(self, ops.conv_transpose2d, input, self.weight, self.bias, *options)
 
 
 class FastNorm(Mixin):

@@ -13,7 +13,7 @@ from mlfast.graph import chains, eager
 from mlfast.graph import operations as op
 from mlfast.graph.operations import Chain, Operation
 from mlfast.graph.patterns import BY_LAYER
-from mlfast.nn.cloning import Mixin, original_class
+from mlfast.nn.cloning import Mixin, in_precision_of, original_class
 from mlfast.nn.layers import conv_arguments, norm_arguments
 from mlfast.nn.runs import run_first_layers
 from mlfast.ops.dispatch.internals import has_global_hooks, has_hooks, is_transformed
@@ -127,4 +127,4 @@ class FusedSequential(Mixin):
     """Runs an `nn.Sequential` as recorded runs of its layers, or else as chains of them."""
 
     def forward(self: Any, input: Any) -> Any:
-        return self.in_own_precision(run_layers, self, flat_layers(self), input)
+        return in_precision_of(self, run_layers, self, flat_layers(self), input)

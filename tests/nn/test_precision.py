@@ -74,6 +74,14 @@ def test_all_three_passes_of_training_are_rounded(way, make):
     assert_near(found, step(model), tolerance=ROUNDED_TOLERANCE)
 
 
+def test_our_own_cnn_takes_the_precision_of_fuse():
+    model, x = mlfast.models.CNN((256, 15, 15), [256], (), 10, stride=2), images()
+    with preferring() as chosen:
+        actual = mlfast.fuse(model, precision="high")(x)
+    assert "rounded implicit product" in chosen
+    assert_near(actual, model(x), tolerance=ROUNDED_TOLERANCE)
+
+
 @pytest.mark.parametrize("way", WAYS[:2])
 @torch.no_grad()
 def test_copies_keep_the_precision_and_a_new_call_sets_it_anew(way):
