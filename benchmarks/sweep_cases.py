@@ -40,13 +40,14 @@ def _dtype(rng):
     return rng.choice([torch.float32] * 4 + [torch.float64])
 
 
-def _passes(rng, label, tensors, ours, theirs, align=None, tolerance=1e-4):
+def _passes(rng, label, tensors, ours, theirs, align=None, tolerance=1e-4, exact=None):
     """Forward alone, or with the gradients of all `tensors`.
 
-    `align(our result, their result)` gives a linear map of theirs to our order and signs.
+    `align(our result, their result)` gives a linear map of theirs to our order and signs. `exact`
+    stands in for `theirs` in the comparison, where that is too rough for one.
     """
     label += f", {str(tensors[0].dtype).removeprefix('torch.')}"
-    results = ours(*tensors), theirs(*tensors)
+    results = ours(*tensors), (exact or theirs)(*tensors)
     aligned, back = torch.func.vjp(align(*results) if align else torch.clone, results[1])
     if rng.random() < 0.5:
         runs = (functools.partial(function, *tensors) for function in (ours, theirs))
@@ -58,7 +59,8 @@ def _passes(rng, label, tensors, ours, theirs, align=None, tolerance=1e-4):
         return lambda: torch.autograd.grad(function(*tensors), tensors, cotangent)
 
     runs = both(ours, cotangent), both(theirs, back(cotangent)[0] if align else cotangent)
-    return f"{label}, with backward", *runs, same_values(_NEAR)
+    expected = exact and both(exact, cotangent)()
+    return f"{label}, with backward", *runs, lambda a, b: same_values(_NEAR)(a, expected or b)
 
 
 def _same_signs(ours, theirs, axis=-2):
@@ -353,13 +355,18 @@ def _nearest_neighbors(rng, scale):
     n = max(4, _size(rng, pairs**0.5, min(pairs, 2e7 / d / batch)))
     m, k = max(1, min(n, int(pairs / n))), _size(rng, 1, min(n, 100))
     x, queries = _clusters(rng, batch * (n + m), d).view(batch, -1, d).split((n, m), 1)
+
+    def theirs(x, queries):
+        return torch.cdist(queries, x).topk(k, largest=False).values
+
     return _passes(
         rng,
         f"{batch} × {m} queries, {k} of {n} × {d}",
         [x.contiguous(), queries.contiguous()],
         lambda x, queries: ops.nearest_neighbors(x, k, queries=queries)[0],
-        lambda x, queries: torch.cdist(queries, x).topk(k, largest=False).values,
-        tolerance=_NEAR,  # torch's product loses the digits of small distances
+        theirs,
+        # In float32, torch's product loses the digits that rank close distances.
+        exact=lambda *tensors: theirs(*(part.double() for part in tensors)).to(x.dtype),
     )
 
 

@@ -18,6 +18,7 @@ from mlfast.ops.dispatch.backends import choose_kernel
 from mlfast.ops.dispatch.plans import Plan, planned
 from mlfast.ops.dispatch.registry import KernelOp, public_op, unplanned
 from mlfast.ops.eigh import may_be_differentiated
+from mlfast.ops.pair_squares import named_rows, pair_squares
 from mlfast.ops.precision import as_dtype, full_precision, result_dtype, working_dtype
 
 METRICS = ("euclidean", "cosine")
@@ -59,17 +60,24 @@ def _directions(x: Tensor) -> tuple[Tensor, Tensor]:
     return x / squares.where(squares != 0, 1).sqrt(), squares[..., 0] == 0
 
 
-def _distances_to(x: Tensor, queries: Tensor, indices: Tensor, is_cosine: bool) -> Tensor:
+def _distances_to(
+    x: Tensor, queries: Tensor, indices: Tensor, is_cosine: bool, backend: str | None
+) -> Tensor:
     """From each query to the rows that it names, in a form that has derivatives."""
-    is_missing = indices == MISSING
-    picks = indices.clamp(min=0).flatten(-2)[..., None].expand(*indices.shape[:-2], -1, x.shape[-1])
+    is_missing, indices = indices == MISSING, indices.clamp(min=0)
+    # Convert only the rows that are named, if they are fewer. A graph must serve any size.
+    if not torch.compiler.is_compiling() and indices.shape[-2:].numel() < x.shape[-2]:
+        x = named_rows(x, indices)
+        indices = torch.arange(x.shape[-2], device=x.device).view(indices.shape[-2:])
+        indices = indices.expand(is_missing.shape)
     x, queries = (part.double().nan_to_num(0, 0, 0) for part in (x, queries))
-    rows, queries = x.gather(-2, picks).unflatten(-2, indices.shape[-2:]), queries.unsqueeze(-2)
     if is_cosine:
-        (rows, is_zero), (queries, is_zero_query) = _directions(rows), _directions(queries)
-        distances = ((rows - queries).square().sum(-1) / 2).where(~(is_zero | is_zero_query), 1)
+        (x, is_zero), (queries, is_zero_query) = _directions(x), _directions(queries)
+        is_zero = named_rows(is_zero[..., None], indices).view(indices.shape)
+        squares = pair_squares(x, queries, indices, backend)
+        distances = (squares / 2).where(~(is_zero | is_zero_query[..., None]), 1)
     else:
-        squares = (rows - queries).square().sum(-1)
+        squares = pair_squares(x, queries, indices, backend)
         distances = squares.where(squares > 0, 1).sqrt().where(squares > 0, 0)
     return distances.where(~is_missing, math.nan)
 
@@ -178,7 +186,8 @@ def _nearest(x: Tensor, k: int, queries: Tensor | None, metric: str) -> Plan:
         x, queries, unit = _within_range(as_dtype(x, working), queries, is_cosine)
         distances, indices = search(x, queries)
         if distances is None or is_differentiated:
-            distances = _distances_to(x, x if queries is None else queries, indices, is_cosine)
+            asked = x if queries is None else queries
+            distances = _distances_to(x, asked, indices, is_cosine, backend)
         return as_dtype(distances if unit is None else distances * unit, dtype), indices
 
     return plan

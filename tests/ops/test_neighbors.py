@@ -149,6 +149,24 @@ def test_slices_rank_squares_that_have_the_same_root():
     assert indices.tolist() == [[800, 10]] * 4
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("m", [2, 40])
+def test_gradient_of_the_distances_far_from_0(m, metric):
+    tables = [(torch.randn(2, rows, 11) + 1e3).requires_grad_() for rows in (30, m)]
+    cotangent = torch.randn(2, m, K)
+
+    def gradients():
+        distances, _ = ops.nearest_neighbors(tables[0], K, queries=tables[1], metric=metric)
+        return torch.autograd.grad(distances, tables, cotangent)
+
+    with on_backend("numba") as names, guard_pages(True):
+        actual = gradients()
+    assert {"_square_pairs", "_pull_row"} <= set(names)
+    with on_backend("reference"):
+        assert_near(actual, gradients())
+
+
 def test_no_finite_row():
     with mock.patch.object(search, "_FEWEST_ROWS", 0):
         assert (ops.nearest_neighbors(torch.full((N, 2), torch.nan), K)[1] == -1).all()
