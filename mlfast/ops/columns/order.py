@@ -32,7 +32,7 @@ def _sorted_columns(x: Tensor) -> Iterator[Tensor]:
     """The columns as sorted rows, a few at a time."""
     for block in x.split(max(_BLOCK_VALUES // len(x), 1), dim=1):
         rows = block.T.to(_float_dtype(x), memory_format=torch.contiguous_format, copy=True)
-        yield _sort_in_place(rows.contiguous())
+        yield _sort_in_place(rows)
 
 
 def _select_by_sorting(x: Tensor, ranks: Tensor, *_: object) -> Tensor:
